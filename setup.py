@@ -5,7 +5,7 @@ from setuptools import find_packages, setup
 MOVED = {"m3pl.trainers": "trainers", "m3pl.datasets": "datasets", "m3pl.configs": "configs"}
 
 setup(
-    packages=[*find_packages(include=["m3pl", "m3pl.*", "clip_patch"]), *MOVED],
+    packages=[*find_packages(include=["m3pl", "m3pl.*", "clip_patch", "clip_patch.*"]), *MOVED],
     package_dir=MOVED,
     include_package_data=False,
     package_data={

@@ -9,8 +9,8 @@ import torch
 from benchmarks.measure import in_new_process, peak_gigabytes, seconds
 from benchmarks.speed import Rows
 from benchmarks.workloads import Workload, class_names, kept_clips, random_vit_b16, vit_b16
-from clip_patch.model import Clip
-from clip_patch.sources import POCKET, find_weights
+from clip_patch.backbone import Backbone
+from clip_patch.weights.sources import POCKET, find_weights
 from m3pl.engine.device import keep_freed_memory
 
 MICRO_BATCH = 4
@@ -33,7 +33,7 @@ def memory(device: torch.device) -> Rows:
 
 def classes(device: torch.device) -> Rows:
     yield ["M3PL step on the pocket model, M=8, B=512", "Seconds"]
-    clip = Clip(find_weights(POCKET)).to(device)
+    clip = Backbone(find_weights(POCKET)).to(device)
     for count in (1000, 5000, 10_000):
         work = Workload(clip, "M3PL", 512, class_names(count))
         yield [f"C={count:,}", f"{seconds([work.step], device, most_seconds=0)[0]:.3g}"]

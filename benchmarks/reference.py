@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from clip_patch.sources import Weights
+from clip_patch.weights.store import Weights
 
 
 class PlainClip:
     """Prompts are (J, n, D), or (N, J, n, D) to give each of N inputs its own."""
 
     def __init__(self, weights: Weights, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
-        self.shape, self.device, self.dtype = weights.architecture, device, dtype
+        self.shape, self.device, self.dtype = weights.spec, device, dtype
         self.scale = float(weights.state["logit_scale"].exp())
         self.state = {
             key: value.to(device, torch.float32 if "ln_" in key else dtype) for key, value in weights.state.items()

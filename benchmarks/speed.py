@@ -14,7 +14,7 @@ import torch
 from benchmarks.measure import Work, flops, peak_flops, seconds, wait_for
 from benchmarks.reference import PlainClip
 from benchmarks.workloads import Workload, class_names, random_vit_b16, vit_b16
-from clip_patch.model import Clip
+from clip_patch.backbone import Backbone
 from m3pl.engine.device import choose_dtype
 from m3pl.methods import Recipe
 from m3pl.registry import METHODS
@@ -72,7 +72,7 @@ _plain_work = lru_cache(1)(Comparison.plain)
 
 
 def default_dtype(device: torch.device) -> torch.dtype:
-    return choose_dtype("fp16", device, random_vit_b16().architecture)
+    return choose_dtype("fp16", device, random_vit_b16().spec)
 
 
 def comparisons(device: torch.device) -> Rows:
@@ -141,7 +141,7 @@ def methods(device: torch.device) -> Rows:
 def _on_sun397(name: str, recipe: Recipe, batch: int, job: Callable[[Workload], Work], device: torch.device) -> float:
     """Seconds for one batch."""
 
-    def work(clip: Clip, batch: int, classes: int) -> Work:
+    def work(clip: Backbone, batch: int, classes: int) -> Work:
         return job(Workload(clip, name, batch, class_names(classes), recipe=recipe))
 
     real = batch, SUN397_BASE_CLASSES

@@ -18,6 +18,7 @@ from torch.nn import functional as F
 
 from benchmarks.measure import Work, seconds
 from benchmarks.tradeoff_report import EACH_PAIR, EXACT, Variant
+from clip_patch.edits import of_pairs
 from m3pl.cli import train
 from m3pl.engine.device import choose_device
 from m3pl.engine.launch import launch
@@ -75,6 +76,6 @@ def _classifying(run: Run, one_pair: bool) -> Work:
         if not one_pair:
             return method.logits(method.image_features(images), text)
         tower = method.clip.vit
-        return F.normalize(tower.prompted(tower.stem(images), method.vision_prompts()[:1]), dim=-1) @ text[0].T
+        return F.normalize(tower.encode_pairs(images, of_pairs(method.vision_edits(), slice(1)))[:, 0], dim=-1) @ text[0].T
 
     return torch.no_grad()(lambda: list(map(ensemble or plain, batches)))

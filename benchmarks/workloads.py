@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from benchmarks import reference
-from clip_patch.architecture import from_tensors
-from clip_patch.model import Clip
-from clip_patch.sources import Weights
+from clip_patch.weights.open_clip_format import spec_from_tensors
+from clip_patch.backbone import Backbone
+from clip_patch.weights.store import Weights
 from m3pl.config.defaults import TRAINER, all_defaults
 from m3pl.config.resolve import Layers
 from m3pl.engine.build import build_method
@@ -33,16 +33,16 @@ def random_vit_b16() -> Weights:
     torch.manual_seed(0)
     state = open_clip.CLIP(**open_clip.get_model_config("ViT-B-16-quickgelu")).state_dict()
     state["logit_scale"] = torch.tensor(100.0).log()
-    return Weights(state, from_tensors("ViT-B/16", state), "random weights of ViT-B/16's shape")
+    return Weights(state, spec_from_tensors("ViT-B/16", state), "random weights of ViT-B/16's shape")
 
 
-def vit_b16(device: torch.device, dtype: torch.dtype = torch.float32, *, compiled: bool = False) -> Clip:
+def vit_b16(device: torch.device, dtype: torch.dtype = torch.float32, *, compiled: bool = False) -> Backbone:
     return kept_clips(device, dtype, compiled)
 
 
 @cache
-def kept_clips(device: torch.device, dtype: torch.dtype, compiled: bool) -> Clip:
-    clip = Clip(random_vit_b16(), dtype).to(device)
+def kept_clips(device: torch.device, dtype: torch.dtype, compiled: bool) -> Backbone:
+    clip = Backbone(random_vit_b16(), dtype).to(device)
     if compiled:
         clip.compile_blocks()
     return clip
@@ -62,7 +62,7 @@ class Workload:
 
     def __init__(
         self,
-        clip: Clip,
+        clip: Backbone,
         trainer: str,
         batch: int,
         names: Sequence[str],
@@ -70,14 +70,14 @@ class Workload:
         micro_batch: int = 0,
         recipe: Recipe | None = None,
     ) -> None:
-        kind, size = METHODS.get(trainer), clip.architecture.preprocessing.size
+        kind, size = METHODS.get(trainer), clip.spec.preprocessing.size
         own = ({} if recipe else SETTINGS.get(trainer.partition("+")[0], {})) | dict(settings or {})
         written = {key: own[name] for key in kind.config_keys() if (name := key.rpartition(".")[2]) in own}
         written |= {key: value for key, value in own.items() if "." in key}
         written |= {TRAINER: trainer, "SEED": 0, "TRAIN.MICRO_BATCH": micro_batch}
         layers = Layers(all_defaults(), [written | ({"DATALOADER.TRAIN_X.BATCH_SIZE": batch} if batch else {})])
         layers.use_own_recipe(kind, recipe.name if recipe else "")
-        layers.follow_backbone(clip.architecture, kind)
+        layers.follow_backbone(clip.spec, kind)
         self.trainer, self.cfg, self.classes = trainer, layers.node(), Classes(tuple(names))
         self.method: Any = build_method(self.cfg, clip, len(names))
         generator, batch = torch.Generator().manual_seed(0), self.cfg.DATALOADER.TRAIN_X.BATCH_SIZE

@@ -1,4 +1,4 @@
-"""A frozen CLIP that takes per-pair deep prompts. It knows no method's name.
+"""A frozen CLIP or SigLIP whose towers take edits. It knows no method's name.
 
 Shape legend, used throughout the project:
 

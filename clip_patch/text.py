@@ -1,97 +1,156 @@
-"""The text tower, on packed sentences, for several sets of prompts at once."""
+"""The text tower, for many sentences and several sets of tokens at once, in chunks that fit in memory."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .architecture import Tower
-from .block import Blocks, Head, WeightStore
-from .sentences import Pack, Sentences, pack
-from .tokenizer import VOCABULARY_SIZE
+from .blocks import edited
+from .edits import NO_EDIT, Edits, Encoded, of_pairs, pair_count
+from .sentences import Pack, Row, pack
+from .spec import TowerSpec
+from .tokenizer import Tokenizer
+from .tower import Projection, Tower
+from .weights.store import WeightStore
 
 DEFAULT_CHUNK_TOKENS = 4096
 
 
-class TextTransformer(nn.Module):
+class TextStates(NamedTuple):
+    packs: tuple[Pack, ...]
+    # (M or 1, T, D) for each pack. At block 0 they are None, and looked up only when their chunk's turn comes.
+    states: tuple[Tensor | None, ...]
+    layer: int  # the block that they enter next
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(part.tokens) for part in self.packs)
+
+
+class TextTransformer(Tower):
     table: Tensor
     positions: Tensor
 
-    def __init__(self, store: WeightStore, tower: Tower, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.tower = tower
-        self.register_buffer("table", store.take("token_embedding.weight", VOCABULARY_SIZE, tower.width))
-        self.register_buffer("positions", store.take("positional_embedding", -1, tower.width))
+    def __init__(
+        self, store: WeightStore, spec: TowerSpec, tokenizer: Tokenizer, dtype: torch.dtype, *, causal: bool
+    ) -> None:
+        super().__init__(store, "transformer", "ln_final", spec, dtype)
+        self.tokenizer, self.causal = tokenizer, causal
+        self.register_buffer("table", store.take("token_embedding.weight", -1, spec.width))
+        self.register_buffer("positions", store.take("positional_embedding", -1, spec.width))
         self.context_length = len(self.positions)
-        self.blocks = Blocks(store, "transformer", tower, dtype)
-        self.head = Head(store, "ln_final", "text_projection", tower)
+        self.longest_row = self.context_length - len(tokenizer.start) - 1  # without the start and end tokens
+        weight = store.take("text_projection", spec.width, -1).T
+        self.head = Projection(self.final_norm, weight, None if causal else store.take("text_bias", len(weight)))
         self.chunk_tokens = DEFAULT_CHUNK_TOKENS  # the most tokens whose activations are held at once
 
-    def pack(self, rows: Sequence[Sequence[int]]) -> Sentences:
-        return pack(rows, self.chunk_tokens, self.table.device)
+    def forward(self, hidden: TextStates, edits: Edits | None = None, *, recompute: bool = False) -> Tensor:
+        """Unnormalised features (M, C, E)."""
+        return self.encode(hidden, edits or {}, recompute=recompute).features
 
-    def forward(self, sentences: Sentences, prompts: Tensor | None = None, *, recompute: bool = False) -> Tensor:
-        """Return unnormalised features (M, C, E), for M sets of ``prompts`` (M, J, n, D), or for none.
+    def embed(self, rows: Sequence[Row]) -> TextStates:
+        """``rows`` are the tokenizer's tokens, and slots. Start and end tokens and any padding are added here."""
+        if max(map(len, rows)) > self.longest_row:
+            raise ValueError(f"A sentence can have at most {self.longest_row} tokens.")
+        framed = [[*self.tokenizer.start, *row, self.tokenizer.end] for row in rows]
+        if not self.causal:
+            framed = [row + [self.tokenizer.padding] * (self.context_length - len(row)) for row in framed]
+        packs = pack(framed, self.chunk_tokens, self.table.device, causal=self.causal)
+        return TextStates(packs, (None,) * len(packs), 0)
 
-        Layer 0 of the prompts fills the sentences' slots. Each deeper layer overwrites positions
-        1..n. Work beyond ``chunk_tokens``, or any work with ``recompute``, keeps no activations and is
-        redone in the backward pass.
-        """
-        if prompts is None:
-            prompts = self.table.new_zeros(1, 1, 0, self.tower.width)
-        longest = max(len(part.tokens) for part in sentences.packs)
-        prompt_groups = prompts.split(max(1, self.chunk_tokens // longest))
-        recompute = recompute or len(prompt_groups) * len(sentences.packs) > 1
+    def advance(self, hidden: TextStates, edits: Edits, *, to: int) -> TextStates:
+        """Run the blocks before ``to``."""
+        self._check_span(hidden.layer, to)
+        if to == hidden.layer:
+            return hidden
+        each = zip(hidden.packs, hidden.states, strict=True)
+        packs, states = zip(*(self._run(part, own, edits, hidden.layer, to) for part, own in each), strict=True)
+        return TextStates(packs, states, to)
 
-        def encode(part: Pack, group: Tensor) -> Tensor:
-            if recompute and group.requires_grad and torch.is_grad_enabled():
-                # The other kind of checkpoint keeps every chunk's graph, which grows with the classes.
-                features: Tensor = checkpoint(self._encode, part, group, use_reentrant=True, preserve_rng_state=False)
-                return features
-            return self._encode(part, group)
+    def encode(self, hidden: TextStates, edits: Edits, *, tokens: bool = False, recompute: bool = False) -> Encoded:
+        """Work beyond ``chunk_tokens``, or any work with ``recompute``, is done again in the backward pass."""
+        edits = {index: edit for index, edit in edits.items() if index >= hidden.layer}
+        if tokens:
+            return self._with_tokens(self.advance(hidden, edits, to=self.tower.layers), edits)
+        first = self.first_edited(edits, hidden.layer)
+        sets = max(pair_count(edits), 1 if hidden.states[0] is None else len(hidden.states[0]))
+        at_once = max(1, self.chunk_tokens // max(len(part.tokens) for part in hidden.packs))
+        groups = [slice(start, start + at_once) for start in range(0, sets, at_once)]
+        read = self._read_again if recompute or len(groups) * len(hidden.packs) > 1 else self._read
 
-        rows = [torch.cat([encode(part, group) for part in sentences.packs], dim=1) for group in prompt_groups]
-        return torch.cat(rows)
+        by_pack = []
+        for part, states in zip(hidden.packs, hidden.states, strict=True):
+            if first > hidden.layer:  # once for all pairs
+                _, states = self._run(part, states, {}, hidden.layer, first)
+            own = [states if states is None or len(states) == 1 else states[group] for group in groups]
+            each = zip(own, groups, strict=True)
+            by_pack.append(torch.cat([read(part, some, of_pairs(edits, group), first) for some, group in each]))
+        return Encoded(torch.cat(by_pack, dim=1))
 
-    def _encode(self, part: Pack, prompts: Tensor) -> Tensor:
-        sets, depth, length, width = prompts.shape
-        words = self.table[part.tokens.clamp(min=0)] * (part.tokens >= 0)[:, None]
-        states = (words + self.positions[part.positions]).expand(sets, -1, -1)  # (M, T, D)
-        states = states.index_add(1, part.slot_places, prompts[:, 0].index_select(1, part.slot_indices))
-        states, prompts = states.to(self.blocks.stream_dtype), prompts.to(self.blocks.stream_dtype)
+    def _read(self, part: Pack, states: Tensor | None, edits: Edits, layer: int) -> Tensor:
+        """Features (M, C, E). Of the last block, only the position that is read is computed."""
+        last = self.tower.layers - 1
+        part, states = self._run(part, states, edits, layer, last)
+        if layer > last:
+            return self.head.forward(states.index_select(1, part.ends))
+        part, states = self._enter(part, states, edits, last)
+        block = edited(self.blocks[last], edits.get(last, NO_EDIT))
+        attended = part.attend_from_ends(block, states, part.mask(len(states), self.dtype))
+        return self.head.forward(block.finish(states.index_select(1, part.ends), attended))
 
-        def overwrite(states: Tensor, index: int) -> Tensor:
-            if not 0 < index < depth:
-                return states
-            if length < part.prefix_length:
-                return torch.cat([states[:, :1], prompts[:, index], states[:, 1 + length :]], dim=1)
-            # The prompt reaches beyond the shared prefix, into every sentence's own tokens.
-            place = part.positions - 1
-            covered = ((place >= 0) & (place < length))[:, None]
-            return torch.where(covered, prompts[:, index].index_select(1, place.clamp(0, length - 1)), states)
+    def _read_again(self, part: Pack, states: Tensor | None, edits: Edits, layer: int) -> Tensor:
+        """`_read`, keeping no activations. The other kind of checkpoint keeps every chunk's graph."""
+        inputs = [states, *(edit.tokens for edit in edits.values())]
+        has_weights = not all(edit.keeps_weights for edit in edits.values())
+        learns = has_weights or any(tensor is not None and tensor.requires_grad for tensor in inputs)
+        if not (learns and torch.is_grad_enabled()):
+            return self._read(part, states, edits, layer)
 
-        last = self.blocks.last
-        mask = torch.where(part.visible, 0, -torch.inf).to(last.project.weight.dtype)
-        mask = mask.repeat(sets, 1, 1)[:, None]  # (M·R, 1, W, W)
-        for index, block in enumerate(self.blocks.body):
-            states = overwrite(states, index)
-            queries, keys, values = _lines(part, block.qkv(states)).chunk(3, dim=-1)
-            attended = block.attend(queries, keys, values, mask).reshape(sets, -1, width)
-            states = block.finish(states, attended.index_select(1, part.cells))
+        def read(_: Tensor, states: Tensor | None, *tokens: Tensor | None) -> Tensor:
+            own = {index: replace(edits[index], tokens=some) for index, some in zip(edits, tokens, strict=True)}
+            return self._read(part, states, own, layer)
 
-        states = overwrite(states, len(self.blocks.body))
-        ends, end_cells = states.index_select(1, part.ends), part.cells[part.ends]
-        keys, values = _lines(part, last.kv(states)).chunk(2, dim=-1)
-        queries = keys.new_zeros(sets, part.visible[:, 0].numel(), width).index_copy(1, end_cells, last.q(ends))
-        attended = last.attend(queries.view_as(keys), keys, values, mask).reshape(sets, -1, width)
-        return self.head.forward(last.finish(ends, attended.index_select(1, end_cells)))
+        # Weights inside an edit get their gradient only if some input asks for one. They may also drop out at random.
+        asking = self.table.new_empty(0).requires_grad_()
+        features: Tensor = checkpoint(read, asking, *inputs, use_reentrant=True, preserve_rng_state=has_weights)
+        return features
 
+    def _run(self, part: Pack, states: Tensor | None, edits: Edits, layer: int, stop: int) -> tuple[Pack, Tensor]:
+        if states is None:
+            words = self.table[part.tokens.clamp(min=0)] * (part.tokens >= 0)[:, None]
+            states = (words + self.positions[part.positions])[None]
+        mask = cache(lambda part, sets: part.mask(sets, self.dtype))
+        for index in range(layer, stop):
+            part, states = self._enter(part, states, edits, index)
+            block = edited(self.blocks[index], edits.get(index, NO_EDIT))
+            states = block.finish(states, part.attend(block, states, mask(part, len(states))))
+        return part, states
 
-def _lines(part: Pack, tokens: Tensor) -> Tensor:
-    """(M, T, D) -> (M·R, W, D). The prefix is broadcast, so that its gradient is summed in float32."""
-    prefix, tails = tokens.split([part.prefix_length, len(part.tokens) - part.prefix_length], dim=1)
-    tails = tails.index_select(1, part.tail_tokens.flatten()).unflatten(1, part.tail_tokens.shape)
-    return torch.cat([prefix[:, None].expand(-1, tails.shape[1], -1, -1), tails], dim=2).flatten(0, 1)
+    def _enter(self, part: Pack, states: Tensor, edits: Edits, index: int) -> tuple[Pack, Tensor]:
+        """Put in the tokens of a block's edit."""
+        edit = edits.get(index, NO_EDIT)
+        if edit.tokens is None:
+            return part, states.to(self.stream_dtype)
+        sets = max(len(states), len(edit.tokens))
+        states, tokens = states.expand(sets, -1, -1), edit.tokens.expand(sets, -1, -1)
+        if index == 0 and not edit.insert:
+            filled = states.index_add(1, part.slot_places, tokens.index_select(1, part.slot_indices))
+            return part, filled.to(self.stream_dtype)
+        states, tokens = states.to(self.stream_dtype), tokens.to(self.stream_dtype)
+        if edit.insert:
+            return part.lengthened(tokens.shape[1]), part.insert(states, tokens)
+        return part, part.overwrite(states, tokens)
+
+    def _with_tokens(self, done: TextStates, edits: Edits) -> Encoded:
+        length = max(len(part.prefix) + max(part.lengths) for part in done.packs)
+        each = ((part, own) for part, own in zip(done.packs, done.states, strict=True) if own is not None)
+        tokens = torch.cat([part.by_sentence(self.final_norm.forward(own), length) for part, own in each], dim=1)
+        counts = [edit.tokens.shape[1] for _, edit in sorted(edits.items()) if edit.tokens is not None]
+        prompts = tokens[:, :, len(self.tokenizer.start) :][:, :, : counts[-1] if counts else 0]
+        return Encoded(self.forward(done), tokens, prompts)

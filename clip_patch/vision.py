@@ -1,114 +1,172 @@
-"""The vision towers: a ViT that takes a different deep prompt for each image, and OpenAI's ResNet."""
+"""The vision transformer, in which each image of a batch can take another pair's tokens."""
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .architecture import ResNet, Tower
-from .block import Blocks, FrozenLinear, Head, WeightStore
+from . import kernels
+from .blocks import FrozenMlp, Norm, attend_once, edited
+from .edits import NO_EDIT, Edits, Encoded, of_pairs, pair_count
+from .kernels import FrozenLinear
+from .spec import TowerSpec
+from .tower import Projection, Tower
+from .weights.store import WeightStore
 
 
-class Stem(NamedTuple):
-    """The work on a batch that no prompt affects, to be shared by all pairs."""
+class ImageStates(NamedTuple):
+    states: Tensor  # (B, L, D): any class token, the patches, and then any edit's tokens
+    layer: int  # the block that they enter next
+    qkv: Tensor | None = None  # (B, L, 3D), of that block, where pairs share it
 
-    states: Tensor  # (B, L, D), entering the first block
-    qkv: Tensor  # (B, L, 3D), of the first block
+    def take(self, rows: Tensor) -> ImageStates:
+        return ImageStates(self.states[rows], self.layer, None if self.qkv is None else self.qkv[rows])
 
 
-class VisionTransformer(nn.Module):
+class VisionTransformer(Tower):
+    """Where an edit has M sets of tokens, image i takes set ``pair[i]``. Without ``pair``, M must be 1."""
+
     positions: Tensor
-    class_token: Tensor
-    norm_gain: Tensor
-    norm_shift: Tensor
+    class_token: Tensor | None
 
-    def __init__(self, store: WeightStore, tower: Tower, image_size: int, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.tower = tower
-        filters = store.take("visual.conv1.weight", tower.width, 3, -1, -1)
-        self.patch = filters.shape[-1]
-        self.token_count = (image_size // self.patch) ** 2 + 1
-        self.embed = FrozenLinear(filters.flatten(1), filters.new_zeros(tower.width), dtype)
-        self.register_buffer("positions", store.take("visual.positional_embedding", self.token_count, tower.width))
-        self.register_buffer("class_token", store.take("visual.class_embedding", tower.width))
-        self.register_buffer("norm_gain", store.take("visual.ln_pre.weight", tower.width))
-        self.register_buffer("norm_shift", store.take("visual.ln_pre.bias", tower.width))
-        self.blocks = Blocks(store, "visual.transformer", tower, dtype)
-        self.head = Head(store, "visual.ln_post", "visual.proj", tower)
+    def __init__(
+        self, store: WeightStore, spec: TowerSpec, image_size: int, dtype: torch.dtype, *, class_token: bool
+    ) -> None:
+        super().__init__(store, "visual.transformer", "visual.ln_post", spec, dtype)
+        filters = store.take("visual.conv1.weight", spec.width, 3, -1, -1)
+        bias = filters.new_zeros(spec.width) if class_token else store.take("visual.conv1.bias", spec.width)
+        self.patch, self.embed_patches = filters.shape[-1], FrozenLinear(filters.flatten(1), bias, dtype)
+        self.grid = image_size // self.patch
+        self.token_count = self.grid**2 + class_token
+        self.register_buffer("positions", store.take("visual.positional_embedding", self.token_count, spec.width))
+        self.register_buffer("class_token", store.take("visual.class_embedding", spec.width) if class_token else None)
+        self.first_norm = Norm(store, "visual.ln_pre", spec) if class_token else nn.Identity()
+        self.head = (
+            Projection(self.final_norm, store.take("visual.proj", spec.width, -1).T)
+            if class_token
+            else ProbePooling(store, self.final_norm, spec)
+        )
 
-    def stem(self, images: Tensor) -> Stem:
+    def forward(self, images: Tensor) -> Tensor:
+        """The unedited tower's unnormalised features (B, E)."""
+        return self.encode(self.embed(images), {}).features
+
+    def embed(self, images: Tensor) -> ImageStates:
         patches = images.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch)
-        patches = self.embed(patches.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)).float()
-        tokens = torch.cat([self.class_token.expand(images.shape[0], 1, -1), patches], dim=1)
-        states = self._ln_pre(tokens + self.positions).to(self.blocks.stream_dtype)
-        return Stem(states, self.blocks.all[0].qkv(states))
+        tokens = self.embed_patches(patches.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)).float()
+        if self.class_token is not None:
+            tokens = torch.cat([self.class_token.expand(images.shape[0], 1, -1), tokens], dim=1)
+        return ImageStates(self.first_norm(tokens + self.positions).to(self.stream_dtype), 0)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.prompted(self.stem(images))
+    def shared(self, images: Tensor, edits: Edits) -> ImageStates:
+        """All the work that no edit affects, to be done once for all pairs."""
+        first = self.first_edited(edits, 0)
+        hidden = self.advance(self.embed(images), {}, to=first)
+        is_needed = edits.get(first, NO_EDIT).keeps_weights and first < self._whole_blocks
+        return hidden._replace(qkv=self.blocks[first].qkv(hidden.states)) if is_needed else hidden
 
-    def prompted(self, stem: Stem, prompts: Tensor | None = None, pair: Tensor | None = None) -> Tensor:
-        """Return unnormalised features (B, E).
+    def advance(self, hidden: ImageStates, edits: Edits, *, to: int, pair: Tensor | None = None) -> ImageStates:
+        """Run the blocks before ``to``."""
+        self._check_span(hidden.layer, to)
+        earlier = {index: edit for index, edit in edits.items() if index < to}
+        return ImageStates(self._run(hidden, earlier, to, pair), to)
 
-        Image i takes ``prompts[pair[i]]``, of (M, J, n, D). Without ``pair``, M must be 1.
-        """
-        states, last = self._before_last_block(stem, prompts, pair), self.blocks.last
-        return self.head.forward(last.finish(states[:, 0], last.attend_from_first(states)[0]))
+    def encode(self, hidden: ImageStates, edits: Edits, *, tokens: bool = False, pair: Tensor | None = None) -> Encoded:
+        pooled, states, _ = self._pool(hidden, edits, pair, every_token=tokens)
+        if not tokens:
+            return Encoded(pooled)
+        return Encoded(pooled, *self.final_norm.forward(states).tensor_split([self.token_count], dim=1))
 
-    def attention(self, stem: Stem, prompts: Tensor | None = None) -> Tensor:
-        """(B, rows, columns): the class token's attention to the patches in the last block, averaged over heads."""
-        _, weights = self.blocks.last.attend_from_first(self._before_last_block(stem, prompts, None))
-        side = math.isqrt(self.token_count - 1)
-        return weights.mean(1)[:, 1 : self.token_count].view(-1, side, side)
+    def encode_pairs(self, images: Tensor, edits: Edits) -> Tensor:
+        """Every image under every pair: unnormalised features (B, M, E)."""
+        hidden = self.shared(images, edits)
+        each = (of_pairs(edits, slice(pair, pair + 1)) for pair in range(pair_count(edits)))
+        return torch.stack([self.encode(hidden, own).features for own in each], dim=1)
 
-    def _before_last_block(self, stem: Stem, prompts: Tensor | None, pair: Tensor | None) -> Tensor:
-        states = stem.states
-        layers = [] if prompts is None else list(prompts.unbind(1))
-        if layers:
-            layers[0] = self._ln_pre(layers[0])
+    def attention(self, hidden: ImageStates, edits: Edits) -> Tensor:
+        """(B, rows, columns): the class token's last attention to the patches, or the probe's, averaged over heads."""
+        weights = self._pool(hidden, edits, None)[2]
+        assert weights is not None, "the states have passed the last block"
+        return weights.mean(1)[:, self.token_count - self.grid**2 : self.token_count].view(-1, self.grid, self.grid)
 
-        def by_image(by_pair: Tensor) -> Tensor:
-            return by_pair.expand(stem.states.shape[0], -1, -1) if pair is None else by_pair.index_select(0, pair)
+    @property
+    def _whole_blocks(self) -> int:
+        """How many blocks must compute every token. Of the last, CLIP reads only the class token."""
+        return self.tower.layers - (self.class_token is not None)
 
-        def append(tokens: Tensor, by_pair: Tensor) -> Tensor:
-            return torch.cat([tokens, by_image(by_pair).to(tokens.dtype)], dim=1)
+    def _pool(
+        self, hidden: ImageStates, edits: Edits, pair: Tensor | None, *, every_token: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The features, the states that they were read from, and the weights (B, H, L) of that reading."""
+        self.first_edited(edits, hidden.layer)
+        stop = self.tower.layers if every_token else max(self._whole_blocks, hidden.layer)
+        states = self._run(hidden, edits, stop, pair)
+        if isinstance(self.head, ProbePooling):
+            features, weights = self.head.forward(states)
+            return features, states, weights
+        if stop == self.tower.layers:
+            return self.head.forward(states[:, 0]), states, None
+        if (tokens := self._tokens(edits, stop)) is not None:
+            states = _joined(states[:, : self.token_count], tokens, pair)
+        last = edited(self.blocks[stop], edits.get(stop, NO_EDIT))
+        attended, weights = last.attend_from(states, 0)
+        return self.head.forward(last.finish(states[:, 0], attended)), states, weights
 
-        for index, block in enumerate(self.blocks.body):
-            qkv = stem.qkv if index == 0 else block.qkv(states)
-            if index == len(layers) - 1:  # the deepest prompt travels on with the image's tokens
-                qkv, states = append(qkv, block.qkv(layers[index])), append(states, layers[index])
-            # A prompt that the next block overwrites is only attended to.
-            extra = by_image(block.kv(layers[index])) if index < len(layers) - 1 else None
-            states = block.finish(states, block.self_attend(qkv, extra))
+    def _run(self, hidden: ImageStates, edits: Edits, stop: int, pair: Tensor | None) -> Tensor:
+        states = hidden.states
+        for index in range(hidden.layer, stop):
+            edit, tokens = edits.get(index, NO_EDIT), self._tokens(edits, index)
+            block = edited(self.blocks[index], edit)
+            known = hidden.qkv if index == hidden.layer and edit.keeps_weights else None
+            # Tokens that the next block replaces are only attended to.
+            only_read = (
+                edit.keeps_weights and edits.get(index + 1, NO_EDIT).tokens is not None and kernels.joins_keys(states)
+            )
+            if tokens is not None and states.shape[1] > self.token_count:
+                states = states[:, : self.token_count]
+            if tokens is not None and not only_read:
+                states = _joined(states, tokens, pair)
+                known = None if known is None else _joined(known, block.qkv(tokens), pair)
+            queries, keys, values = (block.qkv(states) if known is None else known).chunk(3, dim=-1)
+            if tokens is not None and only_read:
+                more_keys, more_values = block.kv(tokens).chunk(2, dim=-1)
+                keys, values = _joined(keys, more_keys, pair), _joined(values, more_values, pair)
+            states = block.finish(states, kernels.attend(queries, keys, values, self.tower.heads))
+        return states
 
-        return append(states, layers[-1]) if len(layers) == self.tower.layers else states
+    def _tokens(self, edits: Edits, index: int) -> Tensor | None:
+        tokens = edits.get(index, NO_EDIT).tokens
+        return self.first_norm(tokens) if index == 0 and tokens is not None else tokens
 
-    def _ln_pre(self, tokens: Tensor) -> Tensor:
-        return F.layer_norm(tokens, tokens.shape[-1:], self.norm_gain, self.norm_shift, self.tower.eps)
+
+def _joined(own: Tensor, by_pair: Tensor, pair: Tensor | None) -> Tensor:
+    """Append to each image's tokens (B, L, D) those of its pair, of (M, n, D)."""
+    if pair is None and len(by_pair) > 1:
+        raise ValueError(f"The edit has {len(by_pair)} sets of tokens. Give `pair`, or call encode_pairs().")
+    by_image = by_pair.expand(own.shape[0], -1, -1) if pair is None or len(by_pair) == 1 else by_pair.index_select(0, pair)
+    return torch.cat([own, by_image.to(own.dtype)], dim=1)
 
 
-class VisionResNet(nn.Module):
-    """open_clip's ResNet tower, which has nowhere to put a prompt."""
+class ProbePooling(nn.Module):
+    """SigLIP's head, in float32: one learnt query attends to all tokens, and an MLP follows."""
 
-    def __init__(self, store: WeightStore, shape: ResNet, image_size: int, embed_size: int, dtype: torch.dtype) -> None:
-        from open_clip.modified_resnet import ModifiedResNet
+    query: Tensor
 
+    def __init__(self, store: WeightStore, norm: Norm, spec: TowerSpec) -> None:
         super().__init__()
-        self.dtype = dtype
-        self.network = ModifiedResNet(list(shape.layers), embed_size, shape.heads, image_size, shape.width)
-        for key, tensor in self.network.state_dict().items():
-            if key.endswith("num_batches_tracked"):
-                store.remaining.pop(f"visual.{key}", None)
-            else:
-                tensor.copy_(store.take(f"visual.{key}", *tensor.shape))
-        self.network.requires_grad_(False).to(dtype).eval()
+        self.spec, width = spec, spec.width
+        weight, bias = store.take_linear("visual.pool.attn.in_proj_", 3 * width, width)
+        probe = store.take("visual.pool.probe", 1, 1, width)[0]
+        self.register_buffer("query", F.linear(probe, weight[:width], bias[:width]))
+        self.project = FrozenLinear(*norm.folded_into(weight, bias), torch.float32)
+        self.out = FrozenLinear(*store.take_linear("visual.pool.attn.out_proj.", width, width), torch.float32)
+        self.mlp = FrozenMlp(store, "visual.pool", spec, torch.float32)
 
-    def train(self, mode: bool = True) -> VisionResNet:
-        return self  # batch statistics stay frozen too
-
-    def forward(self, images: Tensor) -> Tensor:
-        features: Tensor = self.network(images.to(self.dtype))
-        return features.float()
+    def forward(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, L, D) -> the features (B, D), and the probe's attention (B, H, L)."""
+        tokens = kernels.standardise(states.float(), self.spec.eps)
+        pooled, weights = attend_once(self.query, tokens, self.project, self.spec.heads)
+        return self.mlp.forward(self.out.forward(pooled)), weights

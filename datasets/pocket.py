@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from clip_patch.files import file_digest
+from clip_patch.weights.files import file_digest
 from m3pl.data.dataset import Dataset, Splits, register
 from m3pl.data.prepare import unpack
 from m3pl.data.split_file import SplitFileDataset

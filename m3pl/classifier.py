@@ -26,8 +26,9 @@ from m3pl.data.images import as_viewed, read_image
 from m3pl.data.transforms import Normalise, evaluation_transform
 from m3pl.engine.build import build_method, load_clip, method_settings
 from m3pl.engine.device import choose_device
-from m3pl.evaluation.ensemble import Ensemble, calibration_rows, several_vision_prompts
+from m3pl.evaluation.ensemble import Ensemble, calibration_rows, check_several_pairs
 from m3pl.methods import Classes, Method
+from m3pl.methods.wording import warn_of_lost_names
 from m3pl.registry import METHODS
 
 BATCH_SIZE = 32
@@ -42,7 +43,7 @@ class Classifier(nn.Module):
         super().__init__()
         self.clip, self.method, self.normalise = (method.clip, method, Normalise(cfg.INPUT).to(method.clip.device))
         self.cfg, self.classes, self.checkpoint = cfg, classes, checkpoint
-        self._transform = evaluation_transform(cfg.INPUT, squash=self.clip.architecture.preprocessing.squash)
+        self._transform = evaluation_transform(cfg.INPUT, squash=self.clip.spec.preprocessing.squash)
         self.requires_grad_(False).eval()
         self._prepared: Any = method.prepare(classes)
         self._ensemble: Ensemble | None = None
@@ -67,7 +68,7 @@ class Classifier(nn.Module):
         """
         if not early_exit >= 0:
             raise InputError(f"Early exit takes a number above 0, such as 2.5, and not {early_exit}.")
-        several_vision_prompts(self.method)
+        check_several_pairs(self.method)
         if isinstance(images, Tensor):
             images = images[calibration_rows(len(images))]
         elif not isinstance(images, str | Path | Image.Image):
@@ -169,7 +170,7 @@ def read_classifier(
         layers.inherit(checkpoint.config, whole=True)
         cfg = layers.node()
         clip = load_clip(cfg.MODEL.BACKBONE.NAME, method_settings(cfg).PREC, choose_device(device))
-        layers.follow_backbone(clip.architecture, kind)
+        layers.follow_backbone(clip.spec, kind)
         cfg = layers.node()
         method = build_method(
             cfg, clip, len(checkpoint.classnames or classnames or ()) or checkpoint.stored_class_count
@@ -178,4 +179,5 @@ def read_classifier(
         if not (names := classnames or checkpoint.classnames or unnamed):
             raise InputError(f"{checkpoint.path} stores no class names. Pass them as classnames, or with --classes.")
         classes = Classes(tuple(names), checkpoint.template or DEFAULT_TEMPLATE, checkpoint.ensemble_template)
+        warn_of_lost_names(classes.names, clip.tokenizer)
         return Classifier(method, cfg, classes, checkpoint)

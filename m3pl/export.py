@@ -59,7 +59,7 @@ def export_onnx(classifier: Classifier, path: Path) -> None:
     preprocessing = {"size": settings.SIZE[0], "interpolation": settings.INTERPOLATION}
     preprocessing |= {"mean": normalise.mean.flatten().tolist(), "std": normalise.std.flatten().tolist()}
     preprocessing["resize"] = (
-        "squash" if classifier.clip.architecture.preprocessing.squash else "shortest side, centre crop"
+        "squash" if classifier.clip.spec.preprocessing.squash else "shortest side, centre crop"
     )
     program.model.metadata_props.update(
         classnames=json.dumps(classifier.classnames), preprocessing=json.dumps(preprocessing)

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import torch
 
-from clip_patch.files import is_torchscript
+from clip_patch.weights.files import is_torchscript
 
 _HARMLESS = {
     ("collections", "OrderedDict"): OrderedDict,

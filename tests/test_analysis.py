@@ -15,8 +15,8 @@ from torch.testing import assert_close
 
 import m3pl
 from benchmarks.workloads import Workload
-from clip_patch.model import Clip
-from clip_patch.sources import find_weights
+from clip_patch.backbone import Backbone
+from clip_patch.weights.sources import find_weights
 from m3pl.analysis import transfer
 from m3pl.analysis.view_bias import mean_divergence
 from m3pl.cli.train import parse
@@ -103,7 +103,7 @@ def test_prompts_started_from_words_are_nearest_to_them():
 
 def test_attention_is_the_last_blocks():
     weights = find_weights("pocket")
-    tower, images = Clip(weights).vit, torch.randn(2, 3, 32, 32)
+    tower, images = Backbone(weights).vit, torch.randn(2, 3, 32, 32)
     vision = {"image_size": 32, "patch_size": 8, "width": 128, "layers": 4, "head_width": 32}
     model = open_clip.CLIP(128, vision, {"width": 128, "layers": 4, "heads": 4}, quick_gelu=True)
     model.load_state_dict(weights.state)
@@ -149,7 +149,7 @@ def test_calibration_error():
 
 
 def switched(**settings):
-    work = Workload(Clip(find_weights("pocket")), "M3PL", 6, NAMES, {"N_PROMPTS": 3, "INIT_STD": 0.2} | settings)
+    work = Workload(Backbone(find_weights("pocket")), "M3PL", 6, NAMES, {"N_PROMPTS": 3, "INIT_STD": 0.2} | settings)
     features, text = work.method.image_features(work.images), work.method.text_features(work.classes)
     return work, work.stepper.gradients(work.images, work.labels, 0), features, text
 

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 from clip_patch import files, sources, tokenizer
 from clip_patch.errors import InputError
-from clip_patch.model import Clip
-from clip_patch.sources import find_weights
+from clip_patch.backbone import Backbone
+from clip_patch.weights.sources import find_weights
 from tests.helpers import refusal, results, tiny_state, train
 
 SENTENCES = ["a photo of a cat.", "a photo of a great white shark, a type of fish.", "dog"]
@@ -47,8 +47,8 @@ def open_clip_folder(folder, config, **preprocess):
 
 @torch.no_grad()
 def assert_equals(name, encode_image, encode_text):
-    clip = Clip(find_weights(name))
-    size = clip.architecture.preprocessing.size
+    clip = Backbone(find_weights(name))
+    size = clip.spec.preprocessing.size
     images = torch.randn(2, 3, size, size)
     rows = [[tokenizer.START, *tokenizer.encode(text), tokenizer.END] for text in SENTENCES]
     assert_close(clip.vision(images), encode_image(images), atol=1e-4, rtol=0)
@@ -82,7 +82,7 @@ def test_equals_transformers(size):
 def test_one_model_has_one_digest_in_every_format(tiny):
     torch.save(tiny_state(), "plain.pt")
     torch.save({"state_dict": {f"module.{key}": value.half() for key, value in tiny_state().items()}}, "ddp.pt")
-    assert len({Clip(find_weights(str(name))).digest for name in (tiny, "plain.pt", "ddp.pt")}) == 1
+    assert len({Backbone(find_weights(str(name))).digest for name in (tiny, "plain.pt", "ddp.pt")}) == 1
     assert "QuickGELU, 64-wide heads" in find_weights("plain.pt").origin
 
 
@@ -117,14 +117,14 @@ def test_openai_archives_load_from_the_cache_only_with_a_known_hash(tiny, tmp_pa
         trusting.setenv("M3PL_TRUST_TORCHSCRIPT", "1")
         assert find_weights(str(archive)).state.keys() == tiny_state().keys()
     monkeypatch.setitem(files.OPENAI_SHA256, "ViT-B/16", files.file_digest(archive))
-    assert Clip(find_weights("ViT-B/16")).digest == Clip(find_weights(str(tiny))).digest
+    assert Backbone(find_weights("ViT-B/16")).digest == Backbone(find_weights(str(tiny))).digest
 
 
 @pytest.mark.parametrize("name", ["ViT-B/16", "ViT-B/32", "ViT-L/14", "ViT-L/14@336px", "RN50", "RN101"])
 def test_lineage_names_download_openais_weights_with_quick_gelu(name, tiny, monkeypatch):
     asked = []
     monkeypatch.setattr(open_clip, "download_pretrained", lambda source: asked.append(source) or tiny)
-    assert find_weights(name).architecture.text.activation == "quick_gelu"
+    assert find_weights(name).spec.text.activation == "quick_gelu"
     assert "openai" in asked[0]["hf_hub"]
 
 
@@ -161,7 +161,7 @@ def test_unusable_names_are_refused(name, message):
 def test_incomplete_weights_never_give_a_model(change, message):
     save_file({key: value for key, value in (tiny_state() | change).items() if value is not None}, "w.safetensors")
     with pytest.raises(InputError, match=message):
-        Clip(find_weights("w.safetensors"))
+        Backbone(find_weights("w.safetensors"))
 
 
 def test_a_weights_pickle_runs_no_code(tmp_path):

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 import m3pl
 from benchmarks.workloads import Workload
 from clip_patch.errors import InputError
-from clip_patch.model import Clip
-from clip_patch.sources import find_weights
+from clip_patch.backbone import Backbone
+from clip_patch.weights.sources import find_weights
 from m3pl.registry import METHODS
 from tests.helpers import FASHION, assert_identical, cli, refusal, results, train
 
@@ -46,7 +46,7 @@ def test_it_learns(run):
 def test_clip_stays_frozen(run):
     clip = run[0].model.clip
     assert not any(tensor.requires_grad for tensor in [*clip.parameters(), *clip.buffers()])
-    assert_identical(clip.state_dict(), Clip(find_weights("pocket")).state_dict())
+    assert_identical(clip.state_dict(), Backbone(find_weights("pocket")).state_dict())
 
 
 def test_saving_and_loading_keep_the_logits_and_the_accuracy(run):
@@ -84,7 +84,7 @@ def test_the_run_folder_is_complete(run):
 
 @pytest.mark.parametrize("trainer", ITERATIVE)
 def test_micro_batches_and_class_chunks_keep_the_gradients(trainer):
-    clip, found = Clip(find_weights("pocket")), []
+    clip, found = Backbone(find_weights("pocket")), []
     for micro_batch in (0, 1, 3):
         work = Workload(clip, trainer, 7, NAMES * 6, micro_batch=micro_batch)
         terms = work.stepper.gradients(work.images, work.labels, 0)
@@ -98,7 +98,7 @@ def test_micro_batches_and_class_chunks_keep_the_gradients(trainer):
 @pytest.mark.parametrize("trainer", ITERATIVE)
 def test_a_step_stays_on_its_device_and_never_waits_for_it(trainer):
     """The meta device has no values, so any .item() or stray CPU tensor fails."""
-    work = Workload(Clip(find_weights("pocket")).to("meta"), trainer, 4, NAMES, micro_batch=3)
+    work = Workload(Backbone(find_weights("pocket")).to("meta"), trainer, 4, NAMES, micro_batch=3)
     work.step()
     assert all(parameter.grad.is_meta for parameter in work.method.parameters())
     assert work.evaluation()().shape[::2] == (4, len(NAMES))
@@ -110,7 +110,7 @@ def test_evaluating_without_a_model_is_an_error(trainer):
 
 
 def test_running_out_of_memory_backs_off_to_the_same_gradients(monkeypatch):
-    clip = Clip(find_weights("pocket"))
+    clip = Backbone(find_weights("pocket"))
     whole, tight = (Workload(clip, "M3PL", 8, NAMES, {"N_PROMPTS": 2}) for _ in range(2))
     whole.step()
     stem = clip.vit.stem

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 import m3pl
 from benchmarks.reference import PlainClip
 from benchmarks.workloads import Workload
-from clip_patch.model import Clip
-from clip_patch.sources import find_weights
+from clip_patch.backbone import Backbone
+from clip_patch.weights.sources import find_weights
 from m3pl.engine import hooks
 from m3pl.methods import Classes
 from m3pl.methods.step import Part
@@ -97,7 +97,7 @@ def plain_terms(method, work, target):
 @pytest.mark.parametrize("micro_batch", [0, 4])
 @pytest.mark.parametrize("base", METHODS.selectors["CRAFT"].choices)
 def test_the_papers_terms_add_to_the_base_methods_gradient(base, micro_batch):
-    clip, pairs = Clip(find_weights("pocket")), {"N_PROMPTS": 3} if base == "M3PL" else {}
+    clip, pairs = Backbone(find_weights("pocket")), {"N_PROMPTS": 3} if base == "M3PL" else {}
     weights = {"STATIC_WEIGHT": 0.5, "STOCHASTIC_WEIGHT": 2, "MMD_WEIGHT": 3, "N_CLUSTERS": 2}
     both = Workload(clip, f"{base}+CRAFT", 6, NAMES, pairs | weights, micro_batch=micro_batch)
     alone, target = Workload(clip, base, 6, NAMES, pairs), torch.randn(6, 3, 32, 32).cumsum(2) / 4
@@ -113,7 +113,7 @@ def test_the_papers_terms_add_to_the_base_methods_gradient(base, micro_batch):
 
 def test_released_captions_let_deep_prompts_cover_the_name():
     weights = find_weights("pocket")
-    method, plain = (Workload(Clip(weights), "MaPLe+CRAFT", 1, NAMES).method, PlainClip(weights, torch.device("cpu")))
+    method, plain = (Workload(Backbone(weights), "MaPLe+CRAFT", 1, NAMES).method, PlainClip(weights, torch.device("cpu")))
     captions = method._released_captions(Classes(tuple(NAMES), "{} texture."))[0]
     tokens = plain.tokens([f"{name} texture" for name in NAMES[:2]], 0)
     prompts = method.text.expand(2, -1, -1, -1).clone()

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 from benchmarks import reference
 from benchmarks.measure import flops
 from benchmarks.workloads import Workload
-from clip_patch.architecture import from_tensors
-from clip_patch.model import Clip
-from clip_patch.sources import Weights
+from clip_patch.weights.open_clip_format import spec_from_tensors
+from clip_patch.backbone import Backbone
+from clip_patch.weights.store import Weights
 from m3pl.data.loaders import STEP_DRAWS, derived_seed
 from m3pl.methods import Classes
 from m3pl.trainers.m3pl import draw_pairs
@@ -26,8 +26,8 @@ layers, lengths = st.integers(1, 4), st.integers(1, 5)
 
 @cache
 def towers():
-    weights = Weights(tiny_state(), from_tensors("tiny", tiny_state()), "tiny")
-    return Clip(weights), reference.PlainClip(weights, torch.device("cpu"))
+    weights = Weights(tiny_state(), spec_from_tensors("tiny", tiny_state()), "tiny")
+    return Backbone(weights), reference.PlainClip(weights, torch.device("cpu"))
 
 
 def gradients(method):
@@ -89,9 +89,9 @@ def test_pair_draws_are_uniform():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_low_precision_keeps_the_gradients_direction(dtype):
-    weights = Weights(tiny_state(), from_tensors("tiny", tiny_state()), "tiny")
+    weights = Weights(tiny_state(), spec_from_tensors("tiny", tiny_state()), "tiny")
     found = []
-    for clip in (towers()[0], Clip(weights, dtype)):
+    for clip in (towers()[0], Backbone(weights, dtype)):
         work = Workload(clip, "M3PL", 8, WORDS, {"N_PROMPTS": 2})
         work.stepper.gradients(work.images, work.labels, 0)
         found.append(torch.cat([gradient.flatten() for gradient in gradients(work.method)]))

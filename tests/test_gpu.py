@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks.workloads import Workload, class_names
-from clip_patch.model import Clip
-from clip_patch.sources import find_weights
+from clip_patch.backbone import Backbone
+from clip_patch.weights.sources import find_weights
 from m3pl.registry import METHODS
 from tests.helpers import FASHION, cli, learnt, results, train
 
@@ -17,7 +17,7 @@ BASE = "DEVICE cuda DATASET.SUBSAMPLE_CLASSES base TEST.SPLIT val OPTIM.MAX_EPOC
 
 
 def workload(trainer, device, dtype=torch.float32):
-    return Workload(Clip(find_weights("pocket"), dtype).to(device), trainer, 8, class_names(10))
+    return Workload(Backbone(find_weights("pocket"), dtype).to(device), trainer, 8, class_names(10))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -46,7 +46,7 @@ def test_a_step_does_not_wait_for_the_device(trainer):
 @pytest.mark.parametrize("micro_batch", [0, 3])
 @pytest.mark.parametrize("trainer", [name for name in ITERATIVE if vars(METHODS.get(name)).get("replayable")])
 def test_a_replayed_step_follows_new_images_labels_and_draws(trainer, micro_batch):
-    clip, found = Clip(find_weights("pocket")).cuda(), []
+    clip, found = Backbone(find_weights("pocket")).cuda(), []
     for replays in (False, True):
         work = Workload(clip, trainer, 8, class_names(30), {"TRAIN.CUDA_GRAPH": replays}, micro_batch)
         assert work.stepper.replays == replays
@@ -73,7 +73,7 @@ def test_a_compiled_run_learns_the_same_prompts():
 
 
 def test_a_device_that_runs_out_of_memory_backs_off():
-    work = Workload(Clip(find_weights("pocket")).cuda(), "M3PL", 2048, class_names(10), {"N_PROMPTS": 2})
+    work = Workload(Backbone(find_weights("pocket")).cuda(), "M3PL", 2048, class_names(10), {"N_PROMPTS": 2})
     allowed = torch.cuda.memory_reserved() + (400 << 20)
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     try:

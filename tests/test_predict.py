@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import m3pl
 from benchmarks.workloads import Workload, random_vit_b16
-from clip_patch.model import Clip
+from clip_patch.backbone import Backbone
 from m3pl.checkpoints.checkpoint import write_safetensors
 from m3pl.checkpoints.restore import snapshot
 from m3pl.cli.main import main
@@ -81,7 +81,7 @@ def test_onnx_agrees_with_pytorch(trainer, trained, shapes):
 
 
 def test_the_papers_prompts_take_under_a_megabyte():
-    work = Workload(Clip(random_vit_b16.__wrapped__()), "M3PL", 1, open_clip.IMAGENET_CLASSNAMES)
+    work = Workload(Backbone(random_vit_b16.__wrapped__()), "M3PL", 1, open_clip.IMAGENET_CLASSNAMES)
     assert work.method.vision.shape == (8, 9, 2, 768)
     write_safetensors(snapshot(work.method, work.cfg, work.classes, 30), Path("prompts.safetensors"))
     assert Path("prompts.safetensors").stat().st_size < 1e6

@@ -13,13 +13,13 @@ from torch.testing import assert_close
 from benchmarks.measure import flops
 from benchmarks.speed import META, ONE_PAIR, SUN397
 from benchmarks.workloads import Workload
-from clip_patch.model import Clip
-from clip_patch.sources import find_weights
+from clip_patch.backbone import Backbone
+from clip_patch.weights.sources import find_weights
 from m3pl.data.loaders import STEP_DRAWS, derived_seed
 from tests.helpers import FASHION, refusal, train
 
 NAMES = ["cat", "great white shark", "river"]
-pocket = cache(lambda: Clip(find_weights("pocket")))
+pocket = cache(lambda: Backbone(find_weights("pocket")))
 pairs_and_passes = st.integers(2, 4).flatmap(lambda pairs: st.tuples(st.just(pairs), st.integers(1, pairs - 1)))
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from clip_patch.model import Clip
+from clip_patch.backbone import Backbone
 from m3pl.console import progress
 from m3pl.methods import Classes, Features, Method, register
 
@@ -26,7 +26,7 @@ class Adapter(Method):
     default_recipe = "vit_b16"
     iterative = False
 
-    def __init__(self, clip: Clip, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
         self.require(HIDDEN=1, STEPS=1, BATCH_SIZE=1, LR=0)
         self.down = nn.Linear(clip.embed_size, settings.HIDDEN)

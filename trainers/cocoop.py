@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from clip_patch.model import Clip
+from clip_patch.backbone import Backbone
 from m3pl.methods import Classes, Method, Step, prompts, register
 
 
@@ -21,7 +21,7 @@ class CoCoOp(Method):
     replayable = True
     default_recipe = "vit_b16_c4_ep10_batch1_ctxv1"
 
-    def __init__(self, clip: Clip, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
         self.require(N_CTX=1)
         context, self.wording = prompts.whole_phrase_context(clip, settings.CTX_INIT, settings.N_CTX)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from yacs.config import CfgNode
 
-from clip_patch.model import Clip
+from clip_patch.backbone import Backbone
 from m3pl.config.checks import check_choice
 from m3pl.console import warn
 from m3pl.methods import Method, Recipe, prompts, register
@@ -22,7 +22,7 @@ class CoOp(Method):
     replayable = True
     default_recipe = "vit_b16_ep50_ctxv1"
 
-    def __init__(self, clip: Clip, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
         self.require(N_CTX=1)
         check_choice("TRAINER.COOP.CLASS_TOKEN_POSITION", settings.CLASS_TOKEN_POSITION, POSITIONS)

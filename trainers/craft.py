@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from yacs.config import CfgNode
 
-from clip_patch import tokenizer
-from clip_patch.model import Clip
+from clip_patch.edits import of_pairs
+from clip_patch.backbone import Backbone
 from m3pl import CONFIGS
 from m3pl.config.checks import check_choice
 from m3pl.methods import Classes, Features, Method, Recipe, Step, register
@@ -91,7 +91,7 @@ class Alignment(Method):
     anchors: Tensor
     log_shares: Tensor
 
-    def __init__(self, clip: Clip, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
         self.require(STATIC_WEIGHT=0, STOCHASTIC_WEIGHT=0, MMD_WEIGHT=0, N_CLUSTERS=1)
         check_choice("TRAINER.CRAFT.ANCHORS", settings.ANCHORS, ("kmeans", "hierarchical", "mean"))
@@ -171,15 +171,15 @@ class Alignment(Method):
         return terms
 
     def _under_pair(self, images: Tensor, pair: int) -> Tensor:
-        if (prompts := self.vision_prompts()) is None:
-            return self.image_features(images)[:, 0]
-        return F.normalize(self.clip.vit.prompted(self.clip.vit.stem(images), prompts[pair, None]), dim=-1)
+        if edits := of_pairs(self.vision_edits(), slice(pair, pair + 1)):
+            return F.normalize(self.clip.vit.encode_pairs(images, edits)[:, 0], dim=-1)
+        return self.image_features(images)[:, 0]
 
     def _released_captions(self, classes: Classes) -> Tensor:
         """The fixed prompt with the raw name and no learnt input context; deep prompts still overwrite it."""
-        rows = (tokenizer.encode(classes.template.replace("{}", name)) for name in classes.names)
+        rows = (self.clip.tokenizer.encode(classes.template.replace("{}", name)) for name in classes.names)
         sentences = self.remember(("captions", classes), lambda: self.pack(list(rows), classes.names))
-        return F.normalize(self.clip.text(sentences, self.text_prompts()), dim=-1)
+        return F.normalize(self.clip.text(sentences, self.text_edits()), dim=-1)
 
 
 def _unlabelled(part: Part) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from yacs.config import CfgNode
 
-from clip_patch.model import Clip
+from clip_patch.backbone import Backbone
 from m3pl.methods import prompts, register
 from m3pl.methods.aggregation import Aggregating
 
@@ -30,7 +30,7 @@ class IVLP(Aggregating):
     replayable = True
     default_recipe = "vit_b16_c2_ep5_batch4_2+2ctx"
 
-    def __init__(self, clip: Clip, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
         self.require(N_CTX_TEXT=1, PROMPT_DEPTH_TEXT=1)
         prompts.refuse_several(settings, "N_PROMPTS")

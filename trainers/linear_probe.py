@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from clip_patch.model import Clip
+from clip_patch.backbone import Backbone
 from m3pl.console import say
 from m3pl.methods import Classes, Features, Method, register
 
@@ -37,7 +37,7 @@ class LinearProbe(Method):
     default_recipe = "vit_b16"
     iterative = False
 
-    def __init__(self, clip: Clip, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
         self.require(C=0, SEARCH_STEPS=0)
         self.weight = nn.Parameter(torch.zeros(class_count, clip.embed_size))

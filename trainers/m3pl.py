@@ -16,8 +16,8 @@ from torch.nn import functional as F
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from clip_patch.model import Clip
-from clip_patch.vision import Stem
+from clip_patch.backbone import Backbone
+from clip_patch.vision import ImageStates
 from m3pl import CONFIGS
 from m3pl.methods import Classes, Method, Recipe, Step, Wording, optim, prompts, register
 from m3pl.methods.base import no_terms
@@ -60,7 +60,7 @@ class M3PL(Method):
         "OPTIM.MOMENTUM", "OPTIM.SGD_NESTEROV", "OPTIM.SGD_DAMPNING", "OPTIM.WARMUP_EPOCH", "TRAINER.M3PL.CTX_INIT",
     )  # fmt: skip
 
-    def __init__(self, clip: Clip, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
         self.require(N_PROMPTS=1, N_CTX_TEXT=1, N_CTX_VISION=1, PROMPT_DEPTH_TEXT=1, PROMPT_DEPTH_VISION=1)
         self.require(LAMBDA=0, INIT_STD=0, PAIRS_PER_IMAGE=0)
@@ -126,21 +126,24 @@ class M3PL(Method):
         first = torch.zeros_like(drawn) if by_pair else drawn
         weight = len(step.labels) / step.batch_size  # the authors divide sums by the configured batch size
 
-        def encode(stem: Stem, pair: Tensor) -> Tensor:
-            return F.normalize(tower.prompted(stem, self.vision_prompts(), pair), dim=-1)
+        def shared(part: Part) -> ImageStates:
+            return tower.shared(part.images, self.vision_edits())
+
+        def encode(hidden: ImageStates, pair: Tensor) -> Tensor:
+            return F.normalize(tower.encode(hidden, self.vision_edits(), pair=pair).features, dim=-1)
 
         def contrast(part: Part, features: Tensor) -> Tensor:
             captions = text.flatten(0, 1).index_select(0, drawn * text.shape[1] + step.labels)
             return self._contrast(part.among(features, everyone), captions, step.labels)
 
         everyone = (step.gather if by_pair else step.everyone)(
-            lambda part: encode(tower.stem(part.images), drawn[part.rows]), text.shape[-1]
+            lambda part: encode(shared(part), drawn[part.rows]), text.shape[-1]
         )
         for part in step.parts():
-            stem = tower.stem(part.images)
+            hidden = shared(part)
             for shift in range(offset, offset + self.passes):
                 pair = (first[part.rows] + shift) % pairs
-                features = encode(stem, pair)
+                features = encode(hidden, pair)
                 terms = {"ce": self._matching(features, text, pair, part.labels)} | extra(part, features, shift % pairs)
                 terms = {name: term * (pairs / self.passes) for name, term in terms.items()}
                 if by_pair and everyone is not None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from yacs.config import CfgNode
 
-from clip_patch.model import Clip
+from clip_patch.backbone import Backbone
 from m3pl.methods import Method, prompts, register
 
 from .m3pl import M3PL
@@ -23,7 +23,7 @@ class M3PLSRC(Constraints, M3PL):
     keeps_phrase = True
     ignored_keys = tuple(key for key in M3PL.ignored_keys if not key.endswith("CTX_INIT"))
 
-    def __init__(self, clip: Clip, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
         self.to(clip.device)  # where the phrase's embeddings are
         for pair in range(len(self.text)) if settings.CTX_INIT.strip() else ():

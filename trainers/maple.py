@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from yacs.config import CfgNode
 
-from clip_patch.model import Clip
+from clip_patch.backbone import Backbone
 from m3pl.methods import Method, Recipe, prompts, register
 
 DEEP_TEXT_KEY = "prompt_learner.compound_prompts_text.{}"
@@ -24,7 +24,7 @@ class MaPLe(Method):
     replayable = True
     default_recipe = "vit_b16_c2_ep5_batch4_2ctx"
 
-    def __init__(self, clip: Clip, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
         self.require(N_CTX=1, PROMPT_DEPTH=1)
         text, self.wording = prompts.deep_text_prompts(clip, settings.CTX_INIT, settings.PROMPT_DEPTH, settings.N_CTX)

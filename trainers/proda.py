@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from clip_patch.model import Clip
+from clip_patch.backbone import Backbone
 from m3pl.methods import Classes, Method, Step, Wording, prompts, register
 
 POSITION_CYCLE = ("end", "middle", "end", "front")  # half at the end, a quarter each elsewhere
@@ -34,7 +34,7 @@ class ProDA(Method):
     defaults = {"N_PROMPTS": 32, "N_CTX": 16, "PROMPT_BATCH": 4, "LAMBDA": 0.1}
     default_recipe = "vit_b16"
 
-    def __init__(self, clip: Clip, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
         self.require(N_PROMPTS=2, N_CTX=1, PROMPT_BATCH=2, LAMBDA=0)
         if settings.PROMPT_BATCH > settings.N_PROMPTS:

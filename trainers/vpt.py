@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from yacs.config import CfgNode
 
-from clip_patch.model import Clip
+from clip_patch.backbone import Backbone
 from m3pl.data.dataset import DEFAULT_TEMPLATE
 from m3pl.methods import Classes, Method, prompts, register
 
@@ -20,7 +20,7 @@ class VPT(Method):
     replayable = True
     default_recipe = "vit_b16_c2_ep5_batch4_4"
 
-    def __init__(self, clip: Clip, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
         self.require(N_CTX_VISION=1, PROMPT_DEPTH_VISION=1)
         prompts.refuse_several(settings, "N_PROMPTS_VISION")

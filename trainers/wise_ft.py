@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from clip_patch.model import Clip
+from clip_patch.backbone import Backbone
 from m3pl.methods import Classes, register
 
 from .linear_probe import LinearProbe
@@ -17,7 +17,7 @@ from .linear_probe import LinearProbe
 class WiSEFT(LinearProbe):
     defaults = LinearProbe.defaults | {"ALPHA": 0.5}  # the probe's share
 
-    def __init__(self, clip: Clip, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
         if not 0 <= settings.ALPHA <= 1:
             raise InputError(f"TRAINER.WISEFT.ALPHA must be from 0 to 1, but is {settings.ALPHA}.")

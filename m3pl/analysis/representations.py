@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from clip_patch import tokenizer
 from m3pl.analysis.findings import Finding, Unfit, canvas, short
 from m3pl.analysis.observation import Observation
 
@@ -50,7 +49,7 @@ def words(observations: Sequence[Observation]) -> Finding:
             for place, vector in enumerate(
                 torch.cat([_nearest(some, subject.method.clip.text.table) for some in context.split(256)])
             ):
-                found = [(tokenizer.decode([int(token)]), float(distance)) for distance, token in vector]
+                found = [(subject.method.clip.tokenizer.decode([int(token)]), float(distance)) for distance, token in vector]
                 rows += [[subject.label, pair + 1, place + 1, rank, *each] for rank, each in enumerate(found, 1)]
                 cells = (f"{short(ascii(word)[1:-1], 14)} {distance:.2f}" for word, distance in found)
                 lines.append(

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from scipy.stats import entropy
 
+from clip_patch.edits import of_pairs, pair_count
 from clip_patch.vision import VisionTransformer
 from m3pl.analysis.findings import Finding, Unfit, canvas, short
 from m3pl.analysis.observation import Observation
@@ -103,16 +104,16 @@ def attention(seen: Observation) -> Finding:
     images = [read_image(seen.path(row), upright=seen.target.data.upright) for row in rows]
     maps = {}
     for subject in seen.subjects:
-        tower, prompts = subject.classifier.clip.vision, subject.method.vision_prompts()
-        if not isinstance(tower, VisionTransformer) or prompts is None:
-            raise Unfit(f"{subject.label} has no vision prompts, so it looks where CLIP does")
+        tower, edits = subject.classifier.clip.vision, subject.method.vision_edits()
+        if not isinstance(tower, VisionTransformer) or not edits:
+            raise Unfit(f"{subject.label} has no vision prompts, so it looks where the frozen model does")
         pixels = subject.classifier.preprocess(images)
-        stem = tower.stem(pixels)
-        maps["CLIP"] = tower.attention(stem).cpu().numpy()
-        for pair, own in enumerate(prompts.split(1)):
-            name = f"pair {pair + 1}" if len(prompts) > 1 else ""
+        hidden = tower.shared(pixels, edits)
+        maps["CLIP" if tower.class_token is not None else "SigLIP"] = tower.attention(hidden, {}).cpu().numpy()
+        for pair in range(pair_count(edits)):
+            name = f"pair {pair + 1}" if pair_count(edits) > 1 else ""
             name = f"{subject.label}\n{name}" if len(seen.subjects) > 1 or not name else name
-            maps[name.strip()] = tower.attention(stem, own).cpu().numpy()
+            maps[name.strip()] = tower.attention(hidden, of_pairs(edits, slice(pair, pair + 1))).cpu().numpy()
     normalise, shown = subject.classifier.normalise, list(maps)[: 1 + MOST_MAPS]
     pictures = (pixels * normalise.std + normalise.mean).clamp(0, 1).permute(0, 2, 3, 1).cpu().numpy()
     figure, axes = canvas(0.4 + 1.05 * (1 + len(shown)), 0.4 + 1.05 * len(rows), len(rows), 1 + len(shown))
@@ -129,7 +130,8 @@ def attention(seen: Observation) -> Finding:
         for line, row in enumerate(rows)
     ]
     summary = (
-        "The class token's attention to each patch in the last block, averaged over heads. Each map has its own scale."
+        "Attention to each patch, averaged over heads: of the class token in the last block, or of SigLIP's pooling "
+        "probe. Each map has its own scale."
     )
     return Finding(summary, [["path", "prompts", "patches, row by row"], *numbers], figure)
 

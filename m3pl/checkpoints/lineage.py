@@ -10,9 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from clip_patch import tokenizer
 from clip_patch.errors import InputError, first_line
-from clip_patch.model import Clip
+from clip_patch.backbone import Backbone
 from clip_patch.sentences import shared_prefix
 from m3pl import pickles
 from m3pl.checkpoints.checkpoint import HEADER_KEY, Checkpoint
@@ -73,7 +72,7 @@ def with_sentences(checkpoint: Checkpoint, method: Method) -> Checkpoint:
     words: tuple[int, ...] = ()
     if method.keeps_phrase and len(rows) > 1:
         words = tuple(shared_prefix([row[:-2] for row in rows]))
-    names = [re.sub(r"\s*\.$", "", tokenizer.decode(row[len(words) :])) for row in rows]
+    names = [re.sub(r"\s*\.$", "", method.clip.tokenizer.decode(row[len(words) :])) for row in rows]
     wording: Wording = replace(method.wording, words=words)
     return replace(checkpoint, classnames=names, wording=wording)
 
@@ -94,7 +93,7 @@ def _ends_in_padding(suffixes: Tensor) -> bool:
     return bool(suffixes[0, -1].float().std() > 0 and (suffixes[:, -1] == suffixes[0, -1]).all())
 
 
-def _tokens(suffixes: Tensor, clip: Clip, checkpoint: Checkpoint) -> list[list[int]]:
+def _tokens(suffixes: Tensor, clip: Backbone, checkpoint: Checkpoint) -> list[list[int]]:
     table = clip.text.table.cpu()
     if suffixes.shape[-1] != table.shape[-1]:
         raise _other_backbone(checkpoint, clip)
@@ -102,21 +101,21 @@ def _tokens(suffixes: Tensor, clip: Clip, checkpoint: Checkpoint) -> list[list[i
     nearest = torch.cat([torch.cdist(some, table).argmin(1) for some in vectors.split(512)])
     rows = nearest[places].view(suffixes.shape[:2]).tolist()
     if not torch.allclose(table[nearest], vectors, atol=EMBEDDING_TOLERANCE) or any(
-        tokenizer.END not in row for row in rows
+        clip.tokenizer.end not in row for row in rows
     ):
         raise _other_backbone(checkpoint, clip)
-    return [row[: row.index(tokenizer.END)] for row in rows]
+    return [row[: row.index(clip.tokenizer.end)] for row in rows]
 
 
-def _check_class_token(checkpoint: Checkpoint, clip: Clip) -> None:
+def _check_class_token(checkpoint: Checkpoint, clip: Backbone) -> None:
     saved = checkpoint.learnt.get("image_encoder.class_embedding")
     if saved is not None:
-        own = clip.vit.class_token.cpu()
+        own = torch.empty(0) if clip.vit.class_token is None else clip.vit.class_token.cpu()
         if saved.shape != own.shape or not torch.allclose(saved.float(), own, atol=EMBEDDING_TOLERANCE, rtol=1e-3):
             raise _other_backbone(checkpoint, clip)
 
 
-def _other_backbone(checkpoint: Checkpoint, clip: Clip) -> InputError:
+def _other_backbone(checkpoint: Checkpoint, clip: Backbone) -> InputError:
     return InputError(
         f"{checkpoint.path} was trained on another backbone than {clip.origin}. Name the right one with --backbone."
     )

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import torch
 from yacs.config import CfgNode
 
-from clip_patch import tokenizer
 from clip_patch.errors import InputError
 from m3pl.checkpoints.checkpoint import Checkpoint
 from m3pl.checkpoints.lineage import with_sentences
@@ -58,23 +57,24 @@ def restore(method: Method, checkpoint: Checkpoint, classnames: Sequence[str] | 
         if not checkpoint.learnt[key].isfinite().all():
             raise InputError(f"{checkpoint.path} holds non-finite values in {key}. Use an earlier epoch.")
         target.copy_(checkpoint.learnt[key])
-    if checkpoint.wording not in (None, method.wording):
-        warn(f"The prompts were learnt in '{checkpoint.wording}', which is used instead of '{method.wording}'.")
+    if checkpoint.wording and method.wording and checkpoint.wording != method.wording:
+        learnt, asked = (wording.describe(method.clip.tokenizer) for wording in (checkpoint.wording, method.wording))
+        warn(f"The prompts were learnt in '{learnt}', which is used instead of '{asked}'.")
         method.wording = checkpoint.wording
     return checkpoint
 
 
 def check_classes(method: Method, trained: Sequence[str], wanted: Sequence[str]) -> None:
     reason = method.tied_to_classes(method.settings)
-    if reason and trained and _tokens(trained) != _tokens(wanted):
+    if reason and trained and _tokens(method, trained) != _tokens(method, wanted):
         raise InputError(
             f"This {type(method).__name__} can predict only the classes it was trained on, in their order: "
             f"{reason}. Use those classes, or train on these."
         )
 
 
-def _tokens(names: Sequence[str]) -> list[list[int]]:
-    return [tokenizer.encode(readable(name)) for name in names]
+def _tokens(method: Method, names: Sequence[str]) -> list[list[int]]:
+    return [method.clip.tokenizer.encode(readable(name)) for name in names]
 
 
 def _check_shapes(method: Method, checkpoint: Checkpoint, shapes: dict[str, torch.Size]) -> None:

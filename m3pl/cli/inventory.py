@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from clip_patch.sources import NAMES
+    from clip_patch.weights.sources import NAMES
     from m3pl import CONFIGS
     from m3pl.registry import DATASETS, METHODS
 

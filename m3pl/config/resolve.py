@@ -10,8 +10,8 @@ from pathlib import Path
 
 from yacs.config import CfgNode
 
-from clip_patch.architecture import Architecture
-from clip_patch.sources import POCKET, local_path
+from clip_patch.spec import Spec
+from clip_patch.weights.sources import POCKET, SIGLIP, local_path
 from m3pl import CONFIGS
 from m3pl.config.defaults import BACKBONE, INCIDENTAL, Flat, method_keys, to_node
 from m3pl.config.parsing import config_path, read_pairs, read_yaml
@@ -54,7 +54,7 @@ class Layers:
             merged |= layer
         merged |= self.adjusted
         merged |= {key: os.path.abspath(os.path.expanduser(merged[key])) for key in _PATH_KEYS if merged[key]}
-        if merged[BACKBONE] != POCKET and merged[BACKBONE] and local_path(merged[BACKBONE]).exists():
+        if merged[BACKBONE] not in (POCKET, SIGLIP, "") and local_path(merged[BACKBONE]).exists():
             merged[BACKBONE] = str(local_path(merged[BACKBONE]).absolute())
         if merged[UNLABELLED] and (folder := Path(merged[UNLABELLED]).expanduser()).is_dir():
             merged[UNLABELLED] = os.path.abspath(folder)
@@ -90,7 +90,7 @@ class Layers:
             if wanted and key in self.defaults:
                 self.saved[key] = value
 
-    def follow_backbone(self, shape: Architecture, method: type[Method]) -> None:
+    def follow_backbone(self, shape: Spec, method: type[Method]) -> None:
         """Fit the input and the prompt depths to the backbone, unless they were set along with it or after."""
         given, flat = shape.preprocessing, self.flat()
         wanted: Flat = dict(

@@ -82,7 +82,7 @@ def _fetch(source: Source, path: Path) -> str:
 
 def _fault(path: Path, source: Source) -> str:
     """Why the file is not what the source should give; empty if it is."""
-    from clip_patch.files import file_digest
+    from clip_patch.weights.files import file_digest
 
     with path.open("rb") as file:
         if file.read(512).lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):

@@ -15,7 +15,7 @@ import numpy as np
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from clip_patch.files import file_digest
+from clip_patch.weights.files import file_digest
 from m3pl.console import listing, progress, say, warn
 from m3pl.data.dataset import PARTS, Images, Splits
 from m3pl.data.images import image_files, is_image, read_image

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
+import os
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -31,6 +33,18 @@ def draw_shots(data: Splits, shots: int, seed: int, *, samples_val: bool) -> Spl
 
     train = draw(data.train, shots)
     return replace(data, train=train, val=draw(data.val, min(shots, MOST_VAL_SHOTS)) if samples_val else data.val)
+
+
+def draw_test_shots(images: Images, count: int) -> Images:
+    """``count`` images of each class, chosen by their paths' hashes alone.
+
+    So the draw is the same for every seed and method, and a larger one contains a smaller.
+    """
+
+    def rank(row: int) -> bytes:
+        return hashlib.sha256(os.fsencode(images.paths[row])).digest()
+
+    return images.take(sorted(row for rows in images.rows_by_class() for row in sorted(rows, key=rank)[:count]))
 
 
 def subsample_classes(data: Splits, subset: str) -> Splits:

@@ -11,7 +11,7 @@ from pathlib import Path
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from clip_patch.files import file_digest
+from clip_patch.weights.files import file_digest
 from m3pl.console import say, warn
 from m3pl.data.dataset import Images, Splits
 from m3pl.data.images import image_files, read_image

@@ -7,10 +7,10 @@ from functools import lru_cache
 import torch
 from yacs.config import CfgNode
 
-from clip_patch.architecture import Tower
+from clip_patch.spec import TowerSpec
 from clip_patch.errors import InputError
-from clip_patch.model import Clip
-from clip_patch.sources import find_weights
+from clip_patch.backbone import Backbone
+from clip_patch.weights.sources import find_weights
 from m3pl.config.checks import PRECISIONS, check_choice
 from m3pl.config.defaults import flatten
 from m3pl.console import warn
@@ -30,10 +30,10 @@ def method_settings(cfg: CfgNode) -> CfgNode:
     return settings
 
 
-def load_clip(backbone: str, precision: str, device: torch.device, compiled: bool = False) -> Clip:
+def load_clip(backbone: str, precision: str, device: torch.device, compiled: bool = False) -> Backbone:
     check_choice("PREC", precision, PRECISIONS)
     weights = find_weights(backbone)
-    clip = Clip(weights, choose_dtype(precision, device, weights.architecture)).to(device)
+    clip = Backbone(weights, choose_dtype(precision, device, weights.spec)).to(device)
     if compiled:
         clip.compile_blocks()
     return clip
@@ -42,21 +42,21 @@ def load_clip(backbone: str, precision: str, device: torch.device, compiled: boo
 last_clip = lru_cache(maxsize=1)(load_clip)
 
 
-def shared_clip(cfg: CfgNode, device: torch.device) -> Clip:
+def shared_clip(cfg: CfgNode, device: torch.device) -> Backbone:
     """The run's backbone. Runs that follow one another in one process load it once."""
     return last_clip(cfg.MODEL.BACKBONE.NAME, method_settings(cfg).PREC, device, cfg.TRAIN.COMPILE)
 
 
-def build_method(cfg: CfgNode, clip: Clip, class_count: int) -> Method:
+def build_method(cfg: CfgNode, clip: Backbone, class_count: int) -> Method:
     method, settings = METHODS.get(cfg.TRAINER.NAME), method_settings(cfg)
     _check_backbone(cfg, clip, method)
     with seeded(cfg.SEED, INITIALISATION):
         return method(clip, settings, class_count).to(clip.device)
 
 
-def _check_backbone(cfg: CfgNode, clip: Clip, method: type[Method]) -> None:
-    name, shape, settings = cfg.MODEL.BACKBONE.NAME, clip.architecture, method_settings(cfg)
-    if method.prompts_vision(settings) and not isinstance(shape.vision, Tower):
+def _check_backbone(cfg: CfgNode, clip: Backbone, method: type[Method]) -> None:
+    name, shape, settings = cfg.MODEL.BACKBONE.NAME, clip.spec, method_settings(cfg)
+    if method.prompts_vision(settings) and not isinstance(shape.vision, TowerSpec):
         working = [other for other, kind in METHODS.all().items() if not kind.prompts_vision(kind.defaults)]
         raise InputError(
             f"{cfg.TRAINER.NAME} needs vision prompts, and {name} is a ResNet, which takes none. "

@@ -9,9 +9,9 @@ import platform
 
 import torch
 
-from clip_patch.architecture import Architecture, Tower
+from clip_patch.spec import Spec, TowerSpec
 from clip_patch.errors import InputError, first_line
-from clip_patch.model import Clip
+from clip_patch.backbone import Backbone
 from clip_patch.vision import VisionTransformer
 from m3pl.world import launched_size
 
@@ -34,7 +34,7 @@ def choose_device(name: str | torch.device | None, *, use_gpu: bool = True) -> t
         raise InputError(f"Cannot use the device '{name}' ({first_line(error)}). Try 'cpu'.") from None
 
 
-def choose_dtype(precision: str, device: torch.device, shape: Architecture) -> torch.dtype:
+def choose_dtype(precision: str, device: torch.device, shape: Spec) -> torch.dtype:
     """The format of CLIP's matrix products. Prompts, losses and optimiser state are always float32."""
     if precision == "fp32":
         return torch.float32
@@ -61,24 +61,24 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)  # the most that it accepts
 
 
-def fitting_micro_batch(clip: Clip) -> int:
+def fitting_micro_batch(clip: Backbone) -> int:
     """How many images' activations fit. On a CPU the budget is fixed, so that runs repeat exactly."""
     budget: float = CPU_ACTIVATION_BYTES
     if clip.device.type == "cuda":
         gc.collect()
         torch.cuda.empty_cache()  # what earlier runs in this process left is free
         budget = GPU_ACTIVATION_SHARE * torch.cuda.mem_get_info(clip.device)[0]
-    vision = clip.architecture.vision
-    tower = vision if isinstance(vision, Tower) else clip.architecture.text
+    vision = clip.spec.vision
+    tower = vision if isinstance(vision, TowerSpec) else clip.spec.text
     # Kept for each token and block: two residuals, and about 12 widths in the products' format.
-    per_token = tower.layers * tower.width * (2 * clip.text.blocks.stream_dtype.itemsize + 12 * clip.dtype.itemsize)
+    per_token = tower.layers * tower.width * (2 * clip.text.stream_dtype.itemsize + 12 * clip.dtype.itemsize)
     return max(1, int(budget // (per_token * _tokens_per_image(clip))))
 
 
-def limit_text_chunks(clip: Clip, micro_batch: int) -> None:
+def limit_text_chunks(clip: Backbone, micro_batch: int) -> None:
     """Let the text tower hold about as much at once as the vision tower does."""
     clip.text.chunk_tokens = max(clip.text.context_length, micro_batch * _tokens_per_image(clip))
 
 
-def _tokens_per_image(clip: Clip) -> int:
+def _tokens_per_image(clip: Backbone) -> int:
     return clip.vision.token_count if isinstance(clip.vision, VisionTransformer) else RESNET_TOKENS

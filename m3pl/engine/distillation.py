@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from clip_patch.files import file_digest
+from clip_patch.weights.files import file_digest
 from m3pl import CONFIGS
 from m3pl.checkpoints.checkpoint import Checkpoint
 from m3pl.checkpoints.store import read_checkpoint

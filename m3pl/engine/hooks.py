@@ -25,8 +25,9 @@ from m3pl.engine.distillation import Distillation
 from m3pl.engine.inference import Inference
 from m3pl.engine.stepper import Stepper
 from m3pl.evaluation import results
-from m3pl.evaluation.ensemble import check_image_count, several_vision_prompts
+from m3pl.evaluation.ensemble import check_image_count, check_several_pairs
 from m3pl.methods import Classes, Method
+from m3pl.methods.wording import warn_of_lost_names
 from m3pl.world import World
 
 
@@ -59,8 +60,9 @@ class PromptHooks:
         trained_on = (self.distillation or self).classes
         if self.model.wording is not None:
             self.model.sentences(trained_on, self.model.wording)  # refuses an overlong name at once
+        warn_of_lost_names(trained_on.names, clip.tokenizer)
         if cfg.TEST.EARLY_EXIT or cfg.TEST.WEIGH_PAIRS:  # refused now, and not after training
-            several_vision_prompts(self.model)
+            check_several_pairs(self.model)
             check_image_count(len(data.paths_beside(cfg.TEST.SPLIT) or data.part(cfg.TEST.SPLIT)))
         self._unlabelled: Iterator[Batch] | None = None
         self.inference = Inference(self.model, cfg, data, self.world)

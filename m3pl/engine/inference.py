@@ -12,7 +12,7 @@ from torch import Tensor
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from clip_patch.model import Clip
+from clip_patch.backbone import Backbone
 from m3pl.console import progress
 from m3pl.data.dataset import Images, Splits
 from m3pl.data.loaders import Batch, EvaluationLoader
@@ -23,7 +23,7 @@ from m3pl.methods import Classes, Features, Method
 from m3pl.world import World
 
 MOST_CACHED_BYTES = 1 << 30
-_frozen_features: WeakKeyDictionary[Clip, dict[str, list[tuple[Tensor, Tensor]]]] = WeakKeyDictionary()
+_frozen_features: WeakKeyDictionary[Backbone, dict[str, list[tuple[Tensor, Tensor]]]] = WeakKeyDictionary()
 
 
 class Inference:
@@ -67,7 +67,7 @@ class Inference:
     def batches(self, part: str, loader: Iterable[Batch] | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """This process's rows, a batch at a time, and the method's features (B, M, E) of them."""
         method = self.method
-        if loader is None and type(method).image_features is Method.image_features and method.vision_prompts() is None:
+        if loader is None and type(method).image_features is Method.image_features and not method.vision_edits():
             return ((rows, method.adapt(frozen.to(method.clip.device))) for rows, frozen in self._frozen(part))
         return self._encode(part, loader, method.image_features)
 
@@ -97,7 +97,7 @@ class Inference:
 
     def loader(self, images: Images, world: World) -> EvaluationLoader:
         clip = self.method.clip
-        squash = clip.architecture.preprocessing.squash
+        squash = clip.spec.preprocessing.squash
         return EvaluationLoader(self.cfg, self.data, images, clip.device, world, squash=squash)
 
     def _fingerprint(self, part: str) -> str:

@@ -55,7 +55,7 @@ def launch(arguments: argparse.Namespace, *, skip_finished: bool = False) -> Any
         _choose_seed(layers, world)
         data = load_data(layers.node(), trains=trains, seen=seen)
         if method is not None:
-            shape = shared_clip(cfg, device).architecture
+            shape = shared_clip(cfg, device).spec
             layers.follow_backbone(shape, method)
             if cfg.DATASET.PATH and method.iterative and trains and not arguments.config_file:
                 layers.fit_to_data(method, len(data.train))

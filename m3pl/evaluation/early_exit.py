@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from clip_patch.vision import Stem, VisionTransformer
+from clip_patch.edits import Edits, of_pairs
+from clip_patch.vision import VisionTransformer
 
 RIDGE = 0.3  # times the features' total variance
 
@@ -33,14 +34,15 @@ class EarlyExit:
             self.corrections.append(correction.to(text))
             self.least_margins.append(deviations * float((2 * errors.var(1).mean()).sqrt()))  # of a difference of two
 
-    def __call__(self, tower: VisionTransformer, prompts: Tensor, images: Tensor) -> tuple[Tensor, int]:
+    def __call__(self, tower: VisionTransformer, edits: Edits, images: Tensor) -> tuple[Tensor, int]:
         """Logits (B, C), estimated for the images that left early, and how many passes all took together."""
-        stem, rows = tower.stem(images), torch.arange(len(images), device=images.device)
+        hidden, rows = tower.shared(images, edits), torch.arange(len(images), device=images.device)
         logits, passes = self.text.new_empty(len(images), self.text.shape[1]), 0
         features = self.text.new_empty(len(images), 0, self.text.shape[2])
-        for pair, own in enumerate(prompts.split(1)):
+        for pair in range(len(self.text)):
             passes += len(rows)
-            features = torch.cat([features, F.normalize(tower.prompted(stem, own), dim=-1)[:, None]], dim=1)
+            own = tower.encode(hidden, of_pairs(edits, slice(pair, pair + 1))).features
+            features = torch.cat([features, F.normalize(own, dim=-1)[:, None]], dim=1)
             logits[rows] = estimate = self.estimate(features)
             if pair == len(self.least_margins):
                 break
@@ -48,7 +50,7 @@ class EarlyExit:
             unsure = (best - second <= self.least_margins[pair]).nonzero()[:, 0]
             if not len(unsure):
                 break
-            stem, rows, features = Stem(stem.states[unsure], stem.qkv[unsure]), rows[unsure], features[unsure]
+            hidden, rows, features = hidden.take(unsure), rows[unsure], features[unsure]
         return logits, passes
 
     def estimate(self, features: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from clip_patch.edits import pair_count
 from clip_patch.errors import InputError
 from m3pl.evaluation.early_exit import EarlyExit
 from m3pl.methods import Classes, Method
@@ -29,14 +30,12 @@ def pair_weights(logits: Tensor) -> Tensor:
     return weights
 
 
-def several_vision_prompts(method: Method) -> Tensor:
-    prompts = method.vision_prompts()
-    if prompts is None or len(prompts) < 2:
+def check_several_pairs(method: Method) -> None:
+    if pair_count(method.vision_edits()) < 2:
         raise InputError(
             f"Early exit and weighing need several prompt pairs, and this {type(method).__name__} has none to "
             "choose among. Leave them off."
         )
-    return prompts
 
 
 def check_image_count(count: int) -> None:
@@ -52,7 +51,7 @@ class Ensemble:
         self, method: Method, classes: Classes, features: Tensor, *, early_exit: float, weigh_pairs: bool
     ) -> None:
         """``features`` (N, M, E) are the method's, of images like those to classify."""
-        several_vision_prompts(method)
+        check_several_pairs(method)
         check_image_count(len(features.unique(dim=0)))
         text, pairs = method.prepare(classes), features.shape[1]
         self.weights = pair_weights(method.logits(features, text)) if weigh_pairs else text.new_ones(pairs) / pairs
@@ -65,6 +64,6 @@ class Ensemble:
         if self._exit is None:
             self.passes += len(images) * len(self._text)
             return torch.einsum("bme,mce->bc", self._method.image_features(images), self._text)
-        logits, passes = self._exit(self._method.clip.vit, several_vision_prompts(self._method), images)
+        logits, passes = self._exit(self._method.clip.vit, self._method.vision_edits(), images)
         self.passes += passes
         return logits

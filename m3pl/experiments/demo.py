@@ -12,7 +12,7 @@ from typing import IO
 from tabulate import tabulate
 from tqdm import tqdm
 
-from clip_patch.sources import POCKET
+from clip_patch.weights.sources import POCKET
 from m3pl import CONFIGS
 from m3pl.classifier import load
 from m3pl.config.parsing import load_yaml

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from clip_patch.errors import InputError
-from clip_patch.sources import POCKET
+from clip_patch.weights.sources import POCKET
 from m3pl import CONFIGS
 from m3pl.cli import train
 from m3pl.cli.failures import EXPECTED, describe

@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from clip_patch.errors import InputError
-from clip_patch.sources import POCKET
+from clip_patch.weights.sources import POCKET
 from m3pl.cli.failures import reported
 from m3pl.console import say
 from m3pl.experiments.protocols import STAGES, USUAL_SHOTS

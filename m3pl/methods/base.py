@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from yacs.config import CfgNode
 
-from clip_patch.architecture import Architecture, Tower
+from clip_patch.spec import Spec, TowerSpec
 from clip_patch.errors import InputError
-from clip_patch.model import Clip
-from clip_patch.sentences import Sentences
+from clip_patch.backbone import Backbone
+from clip_patch.edits import Edits, prompt_edits
+from clip_patch.text import TextStates
 from m3pl.config.checks import check_at_least
 from m3pl.methods import optim
 from m3pl.methods.step import Part, Step
-from m3pl.methods.wording import Classes, Wording, framed, template_rows
+from m3pl.methods.wording import Classes, Wording, check_length, template_rows
 from m3pl.registry import METHODS
 
 T = TypeVar("T")
@@ -62,10 +63,10 @@ class Method(nn.Module):
     counted_in_epochs: ClassVar[tuple[str, ...]] = ()  # settings that stretch with MAX_EPOCH
     ignored_keys: ClassVar[tuple[str, ...]] = ("SCHEDULER.MIN_LR", "SCHEDULER.WARMUP_STEPS")
 
-    clip: Clip
+    clip: Backbone
     wording: Wording | None = None
 
-    def __init__(self, clip: Clip, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
         super().__init__()
         object.__setattr__(self, "clip", clip)
         self.settings = settings
@@ -104,10 +105,10 @@ class Method(nn.Module):
         return ""
 
     @classmethod
-    def depth_limits(cls, shape: Architecture) -> dict[str, int]:
+    def depth_limits(cls, shape: Spec) -> dict[str, int]:
         """The most that each of its depth settings can be on this backbone."""
         text = shape.text.layers
-        vision = shape.vision.layers if isinstance(shape.vision, Tower) else text
+        vision = shape.vision.layers if isinstance(shape.vision, TowerSpec) else text
         limits = {"PROMPT_DEPTH": min(text, vision), "PROMPT_DEPTH_TEXT": text, "PROMPT_DEPTH_VISION": vision}
         return {key: limit for key, limit in limits.items() if key in cls.defaults}
 
@@ -126,13 +127,18 @@ class Method(nn.Module):
         """(M, J, n, Dv); None to leave the vision tower alone."""
         return None
 
+    def text_edits(self) -> Edits:
+        """By block. Without a `wording`, they act on the data set's fixed prompt."""
+        return prompt_edits(self.text_prompts())
+
+    def vision_edits(self) -> Edits:
+        return prompt_edits(self.vision_prompts())
+
     def image_features(self, images: Tensor) -> Tensor:
         """(B, 3, H, W) -> (B, M, E), normalised."""
-        if (prompts := self.vision_prompts()) is None:
-            return self.adapt(self.clip.vision(images))
-        stem = self.clip.vit.stem(images)
-        each = [self.clip.vit.prompted(stem, pair) for pair in prompts.split(1)]
-        return F.normalize(torch.stack(each, dim=1), dim=-1)
+        if edits := self.vision_edits():
+            return F.normalize(self.clip.vit.encode_pairs(images, edits), dim=-1)
+        return self.adapt(self.clip.vision(images))
 
     def adapt(self, frozen: Tensor) -> Tensor:
         """Without vision prompts: CLIP's own features (B, E), which are cached -> (B, M, E)."""
@@ -140,9 +146,9 @@ class Method(nn.Module):
 
     def text_features(self, classes: Classes) -> Tensor:
         """(M, C, E), normalised."""
-        if (prompts := self.text_prompts()) is None:
-            return self.frozen_text_features(classes.template, classes.names)[None]
-        return self.encode_classes(classes, prompts)
+        if edits := self.text_edits():
+            return F.normalize(self.clip.text(self.sentences(classes, self.wording), edits), dim=-1)
+        return self.frozen_text_features(classes.template, classes.names)[None]
 
     def prepare(self, classes: Classes) -> Any:
         """All that `logits` needs of the classes. An evaluation calls it once."""
@@ -216,16 +222,22 @@ class Method(nn.Module):
         self, classes: Classes, prompts: Tensor, wording: Wording | None = None, *, recompute: bool = False
     ) -> Tensor:
         """Normalised text features (M, C, E) for prompts (M, J, n, D), in the method's own wording by default."""
-        chosen = wording or self.wording
-        assert chosen is not None, "set self.wording in __init__"
-        return F.normalize(self.clip.text(self.sentences(classes, chosen), prompts, recompute=recompute), dim=-1)
+        sentences = self.sentences(classes, wording or self.wording)
+        return F.normalize(self.clip.text(sentences, prompt_edits(prompts), recompute=recompute), dim=-1)
 
-    def sentences(self, classes: Classes, wording: Wording) -> Sentences:
-        return self.remember((wording, classes), lambda: self.pack(wording.rows(classes), classes.names))
+    def sentences(self, classes: Classes, wording: Wording | None) -> TextStates:
+        """The classes in ``wording``, or without one in the data set's fixed prompt."""
+
+        def embed() -> TextStates:
+            tokenizer, names = self.clip.tokenizer, classes.names
+            rows = wording.rows(classes, tokenizer) if wording else template_rows(classes.template, names, tokenizer)
+            return self.pack(rows, names)
+
+        return self.remember((wording, classes), embed)
 
     def encode_template(self, template: str, names: Sequence[str]) -> Tensor:
         """Unnormalised features (C, E) of a fixed prompt."""
-        return self.clip.text.forward(self.pack(template_rows(template, names), names))[0]
+        return self.clip.text.forward(self.pack(template_rows(template, names, self.clip.tokenizer), names))[0]
 
     def frozen_text_features(self, template: str, names: tuple[str, ...]) -> Tensor:
         return self.remember((template, names), lambda: F.normalize(self.encode_template(template, names), dim=-1))
@@ -235,8 +247,9 @@ class Method(nn.Module):
         text = self.frozen_text_features(classes.template, classes.names)
         return self.clip.logit_scale * F.normalize(frozen, dim=-1) @ text.T
 
-    def pack(self, rows: Sequence[Sequence[int]], names: Sequence[str]) -> Sentences:
-        return self.clip.text.pack(framed(rows, names, self.clip.text.context_length))
+    def pack(self, rows: Sequence[Sequence[int]], names: Sequence[str]) -> TextStates:
+        check_length(rows, names, self.clip.text)
+        return self.clip.text.embed(rows)
 
 
 M = TypeVar("M", bound=type[Method])

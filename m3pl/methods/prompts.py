@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clip_patch import tokenizer
 from clip_patch.errors import InputError
-from clip_patch.model import Clip
+from clip_patch.backbone import Backbone
 from m3pl.console import warn
 from m3pl.methods.wording import Wording, readable
 
@@ -25,9 +24,9 @@ def random_prompts(*shape: int, std: float = INIT_STD) -> Tensor:
     return torch.randn(shape) * std
 
 
-def embed_phrase(clip: Clip, phrase: str, length: int) -> tuple[Tensor, Wording]:
+def embed_phrase(clip: Backbone, phrase: str, length: int) -> tuple[Tensor, Wording]:
     """Start ``length`` vectors from a phrase's first tokens. The rest of the phrase stays as fixed words."""
-    tokens = tokenizer.encode(readable(phrase))
+    tokens = clip.tokenizer.encode(readable(phrase))
     if len(tokens) < length:
         raise InputError(
             f"CTX_INIT '{phrase}' has {len(tokens)} tokens, too few for {length} context vectors. "
@@ -36,14 +35,14 @@ def embed_phrase(clip: Clip, phrase: str, length: int) -> tuple[Tensor, Wording]
     return clip.text.table[tokens[:length]], Wording(length, tuple(tokens[length:]))
 
 
-def whole_phrase_context(clip: Clip, phrase: str, length: int) -> tuple[Tensor, Wording]:
+def whole_phrase_context(clip: Backbone, phrase: str, length: int) -> tuple[Tensor, Wording]:
     """CoOp's rule, (n, D): a phrase gives one vector a word, and overrides ``length``."""
     if phrase.strip():
         return embed_phrase(clip, phrase, len(readable(phrase).split()))
     return random_prompts(length, clip.text.tower.width), Wording(length)
 
 
-def deep_text_prompts(clip: Clip, phrase: str, depth: int, length: int) -> tuple[Tensor, Wording]:
+def deep_text_prompts(clip: Backbone, phrase: str, depth: int, length: int) -> tuple[Tensor, Wording]:
     """MaPLe's rule, (J, n, D): a phrase starts the first layer, if n is at most 4."""
     prompts, wording = random_prompts(depth, length, clip.text.tower.width).to(clip.device), Wording(length)
     if phrase.strip() and length <= LONGEST_WORDED_CONTEXT:

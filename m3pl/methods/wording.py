@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from clip_patch import tokenizer
 from clip_patch.errors import InputError
 from clip_patch.sentences import slot
-from m3pl.console import listing
+from clip_patch.text import TextTransformer
+from clip_patch.tokenizer import Tokenizer
+from m3pl.console import listing, warn
 from m3pl.data.dataset import DEFAULT_TEMPLATE
 
 POSITIONS = ("end", "middle", "front")
@@ -39,7 +40,7 @@ class Wording:
     position: str = "end"  # of the name among the vectors
     per_class: bool = False  # class c takes vectors c·n .. c·n + n - 1
 
-    def rows(self, classes: Classes) -> list[list[int]]:
+    def rows(self, classes: Classes, tokenizer: Tokenizer) -> list[list[int]]:
         before = {"end": self.length, "middle": self.length // 2, "front": 0}[self.position]
         rows = []
         for label, name in enumerate(classes.names, classes.first):
@@ -50,7 +51,7 @@ class Wording:
             rows.append([*slots[:before], *tail[:moved], *slots[before:], *tail[moved:]])
         return rows
 
-    def __str__(self) -> str:
+    def describe(self, tokenizer: Tokenizer) -> str:
         words = f" {tokenizer.decode(self.words)}" if self.words else ""
         return f"{'X ' * self.length}".strip() + f"{words} <name>. (name at the {self.position})"
 
@@ -59,16 +60,29 @@ def readable(name: str) -> str:
     return name.replace("_", " ")
 
 
-def template_rows(template: str, names: Sequence[str]) -> list[list[int]]:
+def template_rows(template: str, names: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
     return [tokenizer.encode(template.replace("{}", readable(name))) for name in names]
 
 
-def framed(rows: Sequence[Sequence[int]], names: Sequence[str], limit: int) -> list[list[int]]:
-    """Add the start and end tokens. Overlong text is refused, where open_clip would cut it."""
-    too_long = [repr(name[:60]) for name, row in zip(names, rows, strict=True) if len(row) + 2 > limit]
+def check_length(rows: Sequence[Sequence[int]], names: Sequence[str], text: TextTransformer) -> None:
+    """Overlong text is refused, where other libraries would cut it."""
+    too_long = [repr(name[:60]) for name, row in zip(names, rows, strict=True) if len(row) > text.longest_row]
     if too_long:
         raise InputError(
-            f"Too long for CLIP's {limit} tokens, together with the prompt: {listing(too_long)}. "
-            "Shorten the class names, or the prompt."
+            f"Too long for the backbone's {text.context_length} tokens, together with the prompt: "
+            f"{listing(too_long)}. Shorten the class names, or the prompt."
         )
-    return [[tokenizer.START, *row, tokenizer.END] for row in rows]
+
+
+def warn_of_lost_names(names: Sequence[str], tokenizer: Tokenizer) -> None:
+    """Say which names do not reach the text tower as they are written."""
+    if unspelt := [repr(name) for name in names if not tokenizer.spells(readable(name))]:
+        warn(f"The backbone's tokenizer cannot spell {listing(unspelt)}. Name those classes in plain words.")
+    by_tokens: dict[tuple[int, ...], list[str]] = {}
+    for name in dict.fromkeys(names):
+        by_tokens.setdefault(tuple(tokenizer.encode(readable(name))), []).append(repr(name))
+    if alike := [" = ".join(same) for same in by_tokens.values() if len(same) > 1]:
+        warn(
+            f"The backbone's tokenizer drops what tells these class names apart: {listing(alike)}. "
+            "Their text features are equal. Spell the difference out in words, as in 'C sharp'."
+        )

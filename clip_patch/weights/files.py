@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from .errors import InputError, first_line
+from ..errors import InputError, first_line
 
 TRUST_VARIABLE = "M3PL_TRUST_TORCHSCRIPT"
 OPENAI_SHA256 = {

@@ -1,4 +1,4 @@
-"""The frozen CLIP."""
+"""The frozen model: two towers, a tokenizer and a temperature."""
 
 from __future__ import annotations
 
@@ -7,33 +7,38 @@ import hashlib
 import torch
 from torch import nn
 
-from .architecture import ResNet, unsupported
-from .block import Block, WeightStore
+from .blocks import FrozenBlock
 from .errors import InputError
-from .sources import Weights
+from .resnet import VisionResNet
+from .spec import ResNetSpec, unsupported
 from .text import TextTransformer
-from .vision import VisionResNet, VisionTransformer
+from .vision import VisionTransformer
+from .weights.store import Weights, WeightStore
 
 
-class Clip(nn.Module):
-    """Both towers. Every weight is frozen, and matrix products run in ``dtype``."""
+class Backbone(nn.Module):
+    """No weight ever changes, so methods can share one. Matrix products run in ``dtype``."""
 
     def __init__(self, weights: Weights, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        shape, store = weights.architecture, WeightStore(weights.state)
-        self.architecture, self.origin, self.dtype = shape, weights.origin, dtype
-        size = shape.preprocessing.size
+        spec, store = weights.spec, WeightStore(weights)
+        self.spec, self.tokenizer, self.origin, self.dtype = spec, weights.tokenizer, weights.origin, dtype
+        size = spec.preprocessing.size
         try:
-            self.text = TextTransformer(store, shape.text, dtype)
+            self.text = TextTransformer(store, spec.text, self.tokenizer, dtype, causal=spec.causal)
+            if len(self.text.table) < self.tokenizer.size:
+                raise InputError(f"it embeds {len(self.text.table):,} tokens, and its tokenizer has more")
             self.embed_size = len(self.text.head.linear.weight)
             self.vision = (
-                VisionResNet(store, shape.vision, size, self.embed_size, dtype)
-                if isinstance(shape.vision, ResNet)
-                else VisionTransformer(store, shape.vision, size, dtype)
+                VisionResNet(store, spec.vision, size, self.embed_size, dtype)
+                if isinstance(spec.vision, ResNetSpec)
+                else VisionTransformer(store, spec.vision, size, dtype, class_token=spec.class_token)
             )
             self.logit_scale = float(store.take("logit_scale").exp())
+            if not spec.causal:
+                store.take("logit_bias")  # it is the same for every class, so it cancels in a softmax
             if store.remaining:
-                raise InputError(f"it has tensors that CLIP lacks, such as {next(iter(store.remaining))}")
+                raise InputError(f"it has tensors that its structure lacks, such as {next(iter(store.remaining))}")
         except InputError as reason:
             raise unsupported(weights.origin, str(reason)) from None
         self.digest = _digest(weights)
@@ -45,13 +50,13 @@ class Clip(nn.Module):
     def compile_blocks(self) -> None:
         """Fuse each block's norms, casts, activation and residuals into few kernels with torch.compile."""
         for block in self.modules():
-            if isinstance(block, Block):
+            if isinstance(block, FrozenBlock):
                 for name in ("qkv", "finish"):  # attention's copies would compile to slower kernels
                     setattr(block, name, torch.compile(getattr(block, name), dynamic=True))
 
     @property
     def vit(self) -> VisionTransformer:
-        """The vision tower, for code that puts prompts into it."""
+        """The vision tower, for code that edits it."""
         if not isinstance(self.vision, VisionTransformer):
             raise InputError("Vision prompts need a ViT backbone, such as ViT-B/16, and this one is a ResNet.")
         return self.vision
@@ -59,8 +64,8 @@ class Clip(nn.Module):
 
 def _digest(weights: Weights) -> str:
     """A SHA-256 that is the same for one model in every file format, float16 copies included."""
-    shape = weights.architecture
-    digest = hashlib.sha256(f"{shape.vision.heads} {shape.text.heads} {shape.text.activation}".encode())
+    spec = weights.spec
+    digest = hashlib.sha256(f"{spec.vision.heads} {spec.text.heads} {spec.text.activation}".encode())
     for key in sorted(weights.state):
         if not key.endswith("num_batches_tracked"):
             digest.update(key.encode())

@@ -1,0 +1,73 @@
+"""What a method can do to a tower. Edits are arguments: the backbone itself never changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+
+class Site(Enum):
+    """Where a delta's result is added, and what the delta is given."""
+
+    Q = "the query projection, from the first norm's output"
+    K = "the key projection, from the first norm's output"
+    V = "the value projection, from the first norm's output"
+    OUT = "the attention's output projection, from that projection's input"
+    MLP = "the MLP's output, from the second norm's output"
+    BLOCK = "the block's output, from the block's input"
+
+
+# (..., D) -> (..., D), in float32. It must treat each token alone: the towers lay tokens out as suits them.
+Delta = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Edit:
+    """What a method does at one block.
+
+    ``tokens`` enter before the block, and travel on until other tokens replace them. In an image they stand
+    beside the patches. In a sentence they overwrite the first n positions after any start token, or with
+    ``insert`` they go in before those positions. At block 0, without ``insert``, they fill a sentence's slots.
+    """
+
+    tokens: Tensor | None = None  # (M, n, D)
+    deltas: Mapping[Site, Delta] = field(default_factory=dict)
+    block: nn.Module | None = None  # from `copy_block`; it runs instead of the frozen one
+    insert: bool = False
+
+    @property
+    def keeps_weights(self) -> bool:
+        return not self.deltas and self.block is None
+
+
+Edits = Mapping[int, Edit]  # by block, counted from 0
+NO_EDIT = Edit()
+
+
+class Encoded(NamedTuple):
+    """The leading shape is (B,) for images and (M, C) for sentences. Tokens have passed the final norm."""
+
+    features: Tensor  # (..., E), unnormalised
+    tokens: Tensor | None = None  # (..., L, D), on request: an image's own, or all of a sentence's, then zeros
+    prompts: Tensor | None = None  # (..., n, D), on request: what became of the last edit's tokens
+
+
+def prompt_edits(prompts: Tensor | None) -> dict[int, Edit]:
+    """Deep prompts (M, J, n, D), as edits of the first J blocks."""
+    return {} if prompts is None else {index: Edit(tokens) for index, tokens in enumerate(prompts.unbind(1))}
+
+
+def pair_count(edits: Edits) -> int:
+    return max((len(edit.tokens) for edit in edits.values() if edit.tokens is not None), default=1)
+
+
+def of_pairs(edits: Edits, pairs: slice) -> dict[int, Edit]:
+    """The edits of some pairs only. Tokens with M = 1 serve every pair."""
+    return {
+        index: edit if edit.tokens is None or len(edit.tokens) == 1 else replace(edit, tokens=edit.tokens[pairs])
+        for index, edit in edits.items()
+    }

@@ -1,0 +1,68 @@
+"""A model's tensors, with all that is needed to run them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..spec import Spec
+from ..tokenizer import OpenAITokenizer, Tokenizer
+
+State = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Weights:
+    state: State
+    spec: Spec
+    origin: str  # for the log
+    tokenizer: Tokenizer = field(default_factory=OpenAITokenizer)
+    # Copies of blocks need the unfolded tensors. With this, a backbone does not have to keep them.
+    read_again: Callable[[], State] | None = None
+
+
+class WeightStore:
+    """Hands out each tensor once, so that missing, misshapen and unused ones are all noticed."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.remaining = dict(weights.state)
+        self.read_again = weights.read_again or weights.state.copy
+
+    def take(self, key: str, *shape: int) -> Tensor:
+        """Return the tensor in float32. A size of -1 in ``shape`` accepts any."""
+        if key not in self.remaining:
+            raise InputError(f"it has no tensor {key}")
+        tensor = self.remaining.pop(key)
+        if not shape and tensor.numel() == 1:  # some files store a scalar with shape (1,)
+            tensor = tensor.reshape(())
+        if tensor.ndim != len(shape) or any(
+            size not in (-1, got) for size, got in zip(shape, tensor.shape, strict=True)
+        ):
+            raise InputError(f"{key} has shape {tuple(tensor.shape)}, where its config implies {shape}")
+        return tensor.detach().float()
+
+    def take_linear(self, stem: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
+        weight = self.take(f"{stem}weight", outputs, inputs)
+        return weight, self.take(f"{stem}bias", len(weight))
+
+
+def renamed(state: Mapping[str, Tensor], renames: Sequence[tuple[str, str]]) -> State:
+    """Apply each replacement, in order, to every key."""
+    result = {}
+    for key, tensor in state.items():
+        for old, new in renames:
+            key = key.replace(old, new)
+        result[key] = tensor
+    return result
+
+
+def fuse_projections(state: State, names: Sequence[str]) -> None:
+    """Join each attention's projections of these names, such as q, k and v, into its ``in_proj``."""
+    for first in [key for key in state if f"attn.{names[0]}." in key]:
+        parts = [first.replace(f"attn.{names[0]}.", f"attn.{name}.") for name in names]
+        if all(part in state for part in parts):
+            state[first.replace(f"attn.{names[0]}.", "attn.in_proj_")] = torch.cat([state.pop(part) for part in parts])
