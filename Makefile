@@ -15,6 +15,7 @@ test: lint wheel
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 wheel: .venv/installed-for-tests

@@ -15,8 +15,8 @@ from tabulate import tabulate
 from benchmarks import files, memory, precision, speed
 from benchmarks.measure import peak_flops
 from clip_patch.errors import unknown_name
-from m3pl.cli.failures import reported
-from m3pl.engine.device import choose_device, keep_freed_memory
+from m3pl.cli.process import keep_freed_memory, reported
+from m3pl.support.devices import choose_device
 
 USUAL = (speed.comparisons, speed.methods, speed.plug_ins, memory.memory, memory.classes, precision.precision)
 TABLES = {table.__name__: table for table in (*USUAL, files.files)}

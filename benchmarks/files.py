@@ -16,9 +16,10 @@ from PIL import Image
 from benchmarks.measure import in_new_process, peak_gigabytes
 from benchmarks.speed import Rows
 from m3pl.cli.main import main
-from m3pl.config.defaults import all_defaults, to_node
+from m3pl.config.defaults import to_node
+from m3pl.data.dataset import DATASETS
 from m3pl.data.load import load_data
-from m3pl.registry import DATASETS
+from m3pl.methods.registry import all_defaults
 
 
 def files(device: torch.device) -> Rows:

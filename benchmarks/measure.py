@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from m3pl.evaluation.results import peak_memory_mb
+from m3pl.support.devices import peak_memory_mb
 
 T = TypeVar("T")
 Work = Callable[[], object]

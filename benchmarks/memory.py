@@ -11,7 +11,7 @@ from benchmarks.speed import Rows
 from benchmarks.workloads import Workload, class_names, kept_clips, random_vit_b16, vit_b16
 from clip_patch.backbone import Backbone
 from clip_patch.weights.sources import POCKET, find_weights
-from m3pl.engine.device import keep_freed_memory
+from m3pl.cli.process import keep_freed_memory
 
 MICRO_BATCH = 4
 CASES = (  # trainer, M, B, C

@@ -14,9 +14,9 @@ import torch
 from benchmarks.speed import Rows
 from benchmarks.workloads import Workload, class_names, vit_b16
 from m3pl.engine import build
-from m3pl.experiments.layout import RESULTS_FILE
-from m3pl.experiments.protocols import Study
-from m3pl.storage import read_json
+from m3pl.experiments.study import Study
+from m3pl.runs.files import RESULTS_FILE
+from m3pl.support.storage import read_json
 
 SEEDS = (1, 2, 3)
 

@@ -15,9 +15,10 @@ from benchmarks.measure import Work, flops, peak_flops, seconds, wait_for
 from benchmarks.reference import PlainClip
 from benchmarks.workloads import Workload, class_names, random_vit_b16, vit_b16
 from clip_patch.backbone import Backbone
-from m3pl.engine.device import choose_dtype
+from m3pl.config.protocols import BASE2NEW
 from m3pl.methods import Recipe
-from m3pl.registry import METHODS
+from m3pl.methods.registry import METHODS
+from m3pl.support.devices import choose_dtype
 
 META = torch.device("meta")
 SUN397_BASE_CLASSES, SHOTS, TEST_BATCH = 199, 16, 100
@@ -43,7 +44,7 @@ class Comparison(NamedTuple):
         whole = self.batch if device == META and self.half == "both" else 0  # as it fits on a GPU
         work = Workload(clip, self.trainer, self.batch, class_names(self.classes), dict(self.options), whole)
         if whole:
-            clip.text.chunk_tokens = sys.maxsize
+            work.method.text_cache.chunk_tokens = sys.maxsize
         return work.evaluation() if self.evaluates else work.step
 
     def plain(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Work:
@@ -126,9 +127,9 @@ def methods(device: torch.device) -> Rows:
     for name, kind in METHODS.all().items():
         if any(name in selector.choices.values() for selector in METHODS.selectors.values()):  # see `plug_ins`
             continue
-        recipe = kind.recipe("base2new", "sun397", SHOTS)
+        recipe = kind.recipe(BASE2NEW, "sun397", SHOTS)
         rate = _three_digits(TEST_BATCH / _on_sun397(name, recipe, TEST_BATCH, Workload.evaluation, device))
-        if not kind.iterative:
+        if not kind.method.iterative:
             yield [name, "", "", "", rate]
             continue
         cfg = Workload(vit_b16(META), name, 0, class_names(2), recipe=recipe).cfg

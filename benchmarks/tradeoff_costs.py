@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import io
 import itertools
+import logging
 import math
 import tempfile
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,10 +18,10 @@ from torch.nn import functional as F
 from benchmarks.measure import Work, seconds
 from benchmarks.tradeoff_report import EACH_PAIR, EXACT, Variant
 from clip_patch.edits import of_pairs
-from m3pl.cli import train
-from m3pl.engine.device import choose_device
-from m3pl.engine.launch import launch
+from m3pl.api.train import train
 from m3pl.experiments.runs import Run
+from m3pl.support.devices import choose_device
+from m3pl.support.logs import at_level
 
 TIMED_BATCHES = 5
 
@@ -37,45 +36,46 @@ def costs(variants: Sequence[Variant], seed: int) -> list[tuple[float, float]]:
         if runs[exact].model is None:
             own = _training_seconds(runs)
             for index, run in enumerate(runs):
-                needs_exact = run.model is not None or "DISTILL.TEACHER" in run.options
-                training[index] += own.get(run, 0) + own[runs[exact]] * needs_exact
+                needs_exact = run.model is not None or "DISTILL.TEACHER" in run.asked.overrides
+                training[index] += own.get(run.folder, 0) + own[runs[exact].folder] * needs_exact
     shares = (training / training[exact]).where(training > 0, math.nan), testing / testing[exact]
     return list(zip(*(share.tolist() for share in shares), strict=True))
 
 
-def _trainer(run: Run, *flags: str) -> Any:
-    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
-        return launch(train.parse([*flags, *replace(run, output=Path(scratch)).arguments()]))
+def _trainer(run: Run) -> Any:
+    """Built, and for an evaluation also run, in a scratch folder."""
+    with tempfile.TemporaryDirectory() as scratch, at_level(logging.ERROR):
+        return train(replace(replace(run, output=Path(scratch)).request(), no_train=True)).trainer
 
 
-def _training_seconds(runs: Sequence[Run]) -> dict[Run, float]:
+def _training_seconds(runs: Sequence[Run]) -> dict[Path, float]:
     """One step's time, times the run's steps."""
-    built = {run: _trainer(run, "--no-train") for run in dict.fromkeys(runs) if run.model is None}
-    trainers = {run: trainer for run, trainer in built.items() if trainer.stepper is not None}
+    built = {run.folder: _trainer(run) for run in runs if run.model is None}
+    trainers = {folder: trainer for folder, trainer in built.items() if trainer.stepper is not None}
 
     def stepping(trainer: Any) -> Work:
-        images, labels = trainer.parse_batch_train(next(trainer.train_loader_x.epoch(0)))
-        trainer.train_loader_x.close()
-        return lambda: trainer.stepper.step(images, labels, 0, 1, images if trainer.data.unlabelled else None)
+        batch = next(trainer.loader.epoch(0))
+        images = trainer.evaluator.normalise(batch["img"])
+        trainer.loader.close()
+        return lambda: trainer.stepper.step(images, batch["label"], 0, 1, images if trainer.data.unlabelled else None)
 
     times = seconds(list(map(stepping, trainers.values())), choose_device(None), least_rounds=3)
-    steps = (trainer.max_epoch * trainer.num_batches for trainer in trainers.values())
-    return {run: each * count for run, each, count in zip(trainers, times, steps, strict=True)}
+    steps = (trainer.epochs * len(trainer.loader) for trainer in trainers.values())
+    return {folder: each * count for folder, each, count in zip(trainers, times, steps, strict=True)}
 
 
 @torch.no_grad()
 def _classifying(run: Run, one_pair: bool) -> Work:
     """The first test batches, already on the device, after any calibration."""
     trainer = _trainer(replace(run, model=run.model or run.folder))
-    method, inference = trainer.model, trainer.inference
-    loader = inference.loader(trainer.data.test, trainer.world)
-    batches = [inference.normalise(batch["img"]) for batch in itertools.islice(loader, TIMED_BATCHES)]
-    text, ensemble = method.prepare(trainer.classes), inference.ensemble("test", trainer.classes)
+    method, evaluator = trainer.method, trainer.evaluator
+    loader = evaluator.loader(trainer.data.test, trainer.processes)
+    batches = [evaluator.normalise(batch["img"]) for batch in itertools.islice(loader, TIMED_BATCHES)]
+    predictor = evaluator.predictor(method)
 
-    def plain(images: Tensor) -> object:
-        if not one_pair:
-            return method.logits(method.image_features(images), text)
-        tower = method.clip.vit
-        return F.normalize(tower.encode_pairs(images, of_pairs(method.vision_edits(), slice(1)))[:, 0], dim=-1) @ text[0].T
+    def first_pair(images: Tensor) -> object:
+        features = method.clip.vit.encode_pairs(images, of_pairs(method.vision_edits(), slice(1)))
+        return F.normalize(features[:, 0], dim=-1) @ predictor.prepared[0].T
 
-    return torch.no_grad()(lambda: list(map(ensemble or plain, batches)))
+    classify = first_pair if one_pair else evaluator.combined(predictor, "test")
+    return torch.no_grad()(lambda: list(map(classify, batches)))

@@ -13,13 +13,13 @@ from typing import Any
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
+from m3pl.data.dataset import dataset_by_config
 from m3pl.evaluation.scores import HEADLINE
-from m3pl.experiments.layout import RESULTS_FILE
-from m3pl.experiments.plots import MARKERS
+from m3pl.evaluation.statistics import harmonic_mean
 from m3pl.experiments.runs import Run
-from m3pl.experiments.statistics import harmonic_mean
-from m3pl.registry import dataset_by_config
-from m3pl.storage import read_json
+from m3pl.reports.plots import MARKERS
+from m3pl.runs.files import RESULTS_FILE
+from m3pl.support.storage import read_json
 
 EXACT = "Exact M3PL"
 EACH_PAIR = "prompt_"  # how the pairs' own rules begin
@@ -38,10 +38,10 @@ class Variant:
     rule: str = HEADLINE  # how the rules that it averages over begin
 
     def runs(self, seed: int) -> list[Run]:
-        return [run for chain in self.chains for run in chain if run.place.seed == seed]
+        return [run for chain in self.chains for run in chain if run.location.seed == seed]
 
     def base_and_new(self, seed: int) -> list[Run]:
-        return [run for run in self.runs(seed) if run.place.stage in ("train_base", "test_new")]
+        return [run for run in self.runs(seed) if run.location.stage in ("train_base", "test_new")]
 
     def mean(self, runs: Sequence[Run], figure: str = "accuracy_by_rule") -> float:
         found = [value for run in runs for rule, value in results(run)[figure].items() if rule.startswith(self.rule)]
@@ -50,8 +50,8 @@ class Variant:
     def accuracies(self, seed: int) -> dict[str, float]:
         halves = self.base_and_new(seed)
         base, new = self.mean(halves[::2]), self.mean(halves[1::2])
-        transfers = [run for run in self.runs(seed) if run.place.stage == "transfer"]
-        shifts = [run for run in transfers if "shift" in dataset_by_config(run.place.dataset).roles]
+        transfers = [run for run in self.runs(seed) if run.location.stage == "transfer"]
+        shifts = [run for run in transfers if "shift" in dataset_by_config(run.location.dataset).roles]
         others = [run for run in transfers if run not in shifts]
         figures = base, new, harmonic_mean(base, new), self.mean(others), self.mean(shifts)
         return dict(zip(ACCURACIES, figures, strict=True))
@@ -62,9 +62,9 @@ def unchanged(variant: Variant, exact: Variant, seeds: Sequence[int]) -> float:
 
     def predictions(some: Variant) -> dict[tuple[object, ...], str]:
         found: dict[tuple[object, ...], str] = {}
-        for run in (run for seed in seeds for run in some.runs(seed) if run.place.stage != "train"):
+        for run in (run for seed in seeds for run in some.runs(seed) if run.location.stage != "train"):
             with (run.folder / "predictions.csv").open(encoding="utf-8", newline="") as file:
-                test = run.place.stage, run.place.dataset, run.place.seed
+                test = run.location.stage, run.location.dataset, run.location.seed
                 found |= {(*test, row["path"]): row["prediction_label"] for row in csv.DictReader(file)}
         return found
 

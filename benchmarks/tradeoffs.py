@@ -2,59 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.tradeoff_costs import costs
 from benchmarks.tradeoff_report import EACH_PAIR, EXACT, Variant, report
 from clip_patch.errors import InputError
+from m3pl.api.request import RunRequest
 from m3pl.cli.arguments import add_root, counts, listed
-from m3pl.cli.failures import Parser, reported
+from m3pl.cli.process import Parser, messages_on, reported, set_up_worker
+from m3pl.config.protocols import BASE2NEW, CROSS_DATASET, DOMAIN_GENERALIZATION
+from m3pl.data.dataset import dataset_by_config
 from m3pl.data.sampling import subsample_classes
 from m3pl.experiments import sweep
-from m3pl.experiments.protocols import Study
 from m3pl.experiments.runs import Run
-from m3pl.registry import dataset_by_config
+from m3pl.experiments.study import Study
 
 Chains = list[list[Run]]
-EARLY_EXIT = "2.5"
+EARLY_EXIT = 2.5
 
 
-def trained(study: Study, folder: str, trainer: str, *options: str) -> Chains:
+def trained(study: Study, folder: str, trainer: str, overrides: Mapping[str, object] = {}) -> Chains:
     """The runs of base-to-new and both transfer protocols. Those two may share their training run."""
-    by_training: dict[Run, list[Run]] = {}
-    for protocol in ("base2new", "cross_dataset", "domain_generalization")[: 1 if study.datasets else 3]:
-        own = replace(study, protocol=protocol, trainers=[trainer], output=study.output / folder, options=options)
+    by_training: dict[Path, list[Run]] = {}
+    for protocol in (BASE2NEW, CROSS_DATASET, DOMAIN_GENERALIZATION)[: 1 if study.datasets else 3]:
+        own = replace(
+            study,
+            protocol=protocol,
+            trainers=[trainer],
+            output=study.output / folder,
+            asked=study.asked.overridden(overrides),
+        )
         for first, *others in own.chains():
-            by_training.setdefault(first, [first]).extend(others)
+            by_training.setdefault(first.folder, [first]).extend(others)
     return list(by_training.values())
 
 
-def evaluated(exact: Chains, output: Path, *options: str) -> Chains:
-    return [[replace(run, output=output, model=chain[0].folder, options=options) for run in chain] for chain in exact]
+def evaluated(exact: Chains, output: Path, overrides: Mapping[str, object]) -> Chains:
+    return [
+        [replace(run, output=output, model=chain[0].folder, asked=run.asked.overridden(overrides)) for run in chain]
+        for chain in exact
+    ]
 
 
 def distilled(exact: Chains, output: Path, *, adapted: bool) -> Chains:
     """An adapted student also gets the new classes' names, and unlabelled training images of all classes."""
     chains = []
     for teacher, *tests in exact:
-        place, options = teacher.place, ["DISTILL.TEACHER", str(teacher.folder)]
-        if adapted and place.stage != "train_base":
+        location, asked = teacher.location, teacher.asked.overridden({"DISTILL.TEACHER": str(teacher.folder)})
+        if adapted and location.stage != "train_base":
             continue
         if adapted:
-            new = subsample_classes(dataset_by_config(place.dataset)(teacher.root).read(), "new").classnames
-            options += ["DISTILL.CLASSES", repr(new), "DATASET.UNLABELLED", place.dataset]
-            options += ["DATASET.UNLABELLED_SHOTS", "64"]
-        recipe = f"distilled_{place.recipe}"  # keeps two teachers of one data set apart
+            new = subsample_classes(
+                dataset_by_config(location.dataset)(asked.settings.get("DATASET.ROOT", "")).read(), "new"
+            ).classnames
+            asked = asked.overridden(
+                {"DISTILL.CLASSES": new, "DATASET.UNLABELLED": location.dataset, "DATASET.UNLABELLED_SHOTS": 64}
+            )
+        recipe = f"distilled_{location.recipe}"  # keeps two teachers of one data set apart
         student = Run(
-            replace(place, trainer="IVLP", recipe=recipe),
+            replace(location, trainer="IVLP", recipe=recipe),
             output,
-            teacher.root,
-            tuple(options),
-            "configs/trainers/IVLP/distilled.yaml",
+            replace(asked, recipe_file="configs/trainers/IVLP/distilled.yaml"),
         )
-        chains.append([student, *(student.evaluation(test.place.stage, test.place.dataset) for test in tests)])
+        chains.append([student, *(student.evaluation(test.location.stage, test.location.dataset) for test in tests)])
     return chains
 
 
@@ -66,21 +79,21 @@ def variants(study: Study) -> list[Variant]:
         Variant("One of its pairs", exact, EACH_PAIR),
         Variant("Least entropy", exact, "min_entropy"),
         Variant("Greatest confidence", exact, "max_confidence"),
-        Variant("Sampled pairs, k = 1", trained(study, "sampled", "M3PL", "TRAINER.M3PL.PAIRS_PER_IMAGE", "1")),
-        Variant("Early exit", evaluated(exact, output / "early_exit", "TEST.EARLY_EXIT", EARLY_EXIT)),
+        Variant("Sampled pairs, k = 1", trained(study, "sampled", "M3PL", {"TRAINER.M3PL.PAIRS_PER_IMAGE": 1})),
+        Variant("Early exit", evaluated(exact, output / "early_exit", {"TEST.EARLY_EXIT": EARLY_EXIT})),
         Variant("Distilled", distilled(exact, output / "distilled", adapted=False)),
         Variant("Distilled (adapted)", distilled(exact, output / "distilled_adapted", adapted=True)),
-        Variant("Weighed pairs (adapted)", evaluated(exact, output / "weighed", "TEST.WEIGH_PAIRS", "True")),
+        Variant("Weighed pairs (adapted)", evaluated(exact, output / "weighed", {"TEST.WEIGH_PAIRS": True})),
         Variant("M3PLSRC", trained(study, "constrained", "M3PLSRC")),
     ]
 
 
 def carry_out(all_variants: Sequence[Variant], devices: Sequence[str]) -> None:
     """The exact runs go first, because others read their models."""
-    by_first = {chain[0]: chain for variant in all_variants for chain in variant.chains}
+    by_first = {chain[0].folder: chain for variant in all_variants for chain in variant.chains}
     exact = next(variant.chains for variant in all_variants if variant.name == EXACT)
     for chains in (exact, [chain for chain in by_first.values() if chain not in exact]):
-        if failures := sweep.run_on_devices(chains, devices) if devices else sweep.run_here(chains):
+        if failures := sweep.run_on_devices(chains, devices, set_up_worker) if devices else sweep.run_here(chains):
             folder, cause = next(iter(failures.items()))
             raise InputError(f"{len(failures)} runs failed, such as {folder}: {cause}")
 
@@ -95,11 +108,12 @@ def main(words: Sequence[str] | None = None) -> None:
     add_root(parser)
     arguments = parser.parse_args(words)
     seeds, output = counts(arguments.seeds, "--seeds", 0), arguments.output_dir.absolute()
-    found = variants(Study("base2new", arguments.suite, [], seeds, output, arguments.root, listed(arguments.datasets)))
+    asked = RunRequest(settings={"DATASET.ROOT": arguments.root})
+    found = variants(Study(BASE2NEW, arguments.suite, [], seeds, output, listed(arguments.datasets), asked=asked))
     carry_out(found, listed(arguments.devices))
     print(report(found, seeds, costs(found, seeds[0]), output / "tradeoffs.png"))
 
 
 if __name__ == "__main__":
-    with reported():
+    with reported(), messages_on(sys.stdout):
         main()

@@ -13,16 +13,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from benchmarks import reference
-from clip_patch.weights.open_clip_format import spec_from_tensors
 from clip_patch.backbone import Backbone
+from clip_patch.weights.open_clip_format import spec_from_tensors
 from clip_patch.weights.store import Weights
-from m3pl.config.defaults import TRAINER, all_defaults
-from m3pl.config.resolve import Layers
-from m3pl.engine.build import build_method
-from m3pl.engine.stepper import Stepper
+from m3pl.api.layering import use_own_recipe
+from m3pl.config.defaults import TRAINER
+from m3pl.config.layers import Layers
 from m3pl.methods import Classes, Recipe
-from m3pl.registry import METHODS
-from m3pl.world import World
+from m3pl.methods.building import build_method
+from m3pl.methods.registry import METHODS, whole_schema
+from m3pl.support.processes import Processes
+from m3pl.training.stepper import Stepper
 
 # Without fixed words after the context, which the reference's sentences lack.
 SETTINGS: dict[str, dict[str, Any]] = {"CoOp": {"CTX_INIT": "", "N_CTX": 16}, "MaPLe": {"CTX_INIT": ""}}
@@ -72,27 +73,28 @@ class Workload:
     ) -> None:
         kind, size = METHODS.get(trainer), clip.spec.preprocessing.size
         own = ({} if recipe else SETTINGS.get(trainer.partition("+")[0], {})) | dict(settings or {})
-        written = {key: own[name] for key in kind.config_keys() if (name := key.rpartition(".")[2]) in own}
+        written = {key: own[name] for key in kind.schema if (name := key.rpartition(".")[2]) in own}
         written |= {key: value for key, value in own.items() if "." in key}
         written |= {TRAINER: trainer, "SEED": 0, "TRAIN.MICRO_BATCH": micro_batch}
-        layers = Layers(all_defaults(), [written | ({"DATALOADER.TRAIN_X.BATCH_SIZE": batch} if batch else {})])
-        layers.use_own_recipe(kind, recipe.name if recipe else "")
-        layers.follow_backbone(clip.spec, kind)
+        layers = Layers(whole_schema(), [written | ({"DATALOADER.TRAIN_X.BATCH_SIZE": batch} if batch else {})])
+        use_own_recipe(layers, kind, recipe.name if recipe else "")
+        layers.follow_backbone(clip.spec.preprocessing, kind.depth_limits(clip.spec))
         self.trainer, self.cfg, self.classes = trainer, layers.node(), Classes(tuple(names))
         self.method: Any = build_method(self.cfg, clip, len(names))
         generator, batch = torch.Generator().manual_seed(0), self.cfg.DATALOADER.TRAIN_X.BATCH_SIZE
         self.images = torch.randn(batch, 3, size, size, generator=generator).to(clip.device)
         self.labels = torch.randint(len(names), (batch,), generator=generator)
-        if kind.iterative:
+        if kind.method.iterative:
             for name, buffer in self.method.named_buffers():  # as if fitted to some shots
                 if name == "anchors":
                     buffer.copy_(F.normalize(torch.randn(buffer.shape, generator=generator), dim=-1))
-            self.stepper = Stepper(self.method, self.cfg, self.classes, World(), self.method.train_step)
+            self.stepper = Stepper(self.method, self.cfg, self.classes, Processes(), self.method.train_step)
 
     def prepare(self) -> Workload:
         """Do what a run does only once, without the cost of a step."""
-        if hasattr(self.method, "teacher_text"):
-            self.method.teacher_text(self.classes)
+        for objective in self.method.objectives:
+            if hasattr(objective, "teacher_text"):
+                objective.teacher_text(self.classes)
         if self.method.text_prompts() is None and self.method.vision_prompts() is not None:
             self.method.text_features(self.classes)
         return self

@@ -42,10 +42,31 @@ class Backbone(nn.Module):
         except InputError as reason:
             raise unsupported(weights.origin, str(reason)) from None
         self.digest = _digest(weights)
+        self._sealed: list[object] = []
 
     @property
     def device(self) -> torch.device:
         return self.text.table.device
+
+    def seal(self) -> Backbone:
+        """Note how it is now, on its device, for `is_as_loaded`."""
+        self._sealed = self._parts()
+        return self
+
+    @property
+    def is_as_loaded(self) -> bool:
+        """False once a tensor, module or hook was changed in place of using edits. Its results are then not reused."""
+        return self._parts() == self._sealed
+
+    def _parts(self) -> list[object]:
+        tensors = [*self.parameters(), *self.buffers()]
+        modules = [
+            (id(each), len(vars(each)), *each._forward_hooks, *each._forward_pre_hooks) for each in self.modules()
+        ]
+        return [
+            *modules,
+            *((id(tensor), tensor.is_inference() or tensor._version, tensor.requires_grad) for tensor in tensors),
+        ]
 
     def compile_blocks(self) -> None:
         """Fuse each block's norms, casts, activation and residuals into few kernels with torch.compile."""

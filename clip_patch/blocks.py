@@ -51,7 +51,8 @@ class FrozenMlp(nn.Module):
         self.up, self.down = FrozenLinear(up, up_bias, dtype), FrozenLinear(down, down_bias, dtype)
 
     def forward(self, states: Tensor) -> Tensor:
-        return self.down.added_to(states, self.up.activated(standardise(states, self.norm.eps), self.activation))
+        hidden = self.up.forward(standardise(states, self.norm.eps))
+        return self.down.added_to(states, activate(hidden, self.activation))
 
 
 class Block(ABC):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,10 +14,44 @@ from torch.nn import functional as F
 LINEAR = 2 * math.sqrt(2 / math.pi)
 CUBIC = 0.044715 * LINEAR
 CACHED_VALUES = 1 << 16  # for each thread: a piece of this size and its temporaries stay in the core's cache
+NARROWEST_FOR_ONEDNN = 512  # below this, calling it costs more than it saves
+USUAL_ROWS = 1568  # of a product's input, as a hint for packing: eight images
+_CAPABILITY = torch.backends.cpu.get_cpu_capability()
+
+
+def uses_onednn(weight: Tensor) -> bool:
+    """Whether products with this weight go to oneDNN's private operators, and not to the plain `F.linear`.
+
+    In float32 PyTorch calls MKL, which leaves AVX-512 unused on AMD's processors. With AVX2 alone it is the faster.
+    """
+    if not weight.is_cpu or min(weight.shape) < NARROWEST_FOR_ONEDNN or weight.requires_grad:
+        return False
+    gains = weight.dtype == torch.bfloat16 or (weight.dtype == torch.float32 and _CAPABILITY == "AVX512")
+    return gains and not torch.compiler.is_compiling() and _onednn_works(weight.dtype)
+
+
+@cache
+def _onednn_works(dtype: torch.dtype) -> bool:
+    """Another version of PyTorch may lack the operators, or mean something else by them."""
+    inputs, weight = torch.arange(6, dtype=dtype).view(2, 3), torch.arange(12, dtype=dtype).view(4, 3)
+    try:
+        return _product(inputs, _packed(weight), weight[:, 0].clone()).equal(F.linear(inputs, weight, weight[:, 0]))
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def _packed(weight: Tensor) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), USUAL_ROWS)
+    return packed
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
+    return product
 
 
 class FrozenLinear(nn.Module):
-    """Where oneDNN is faster, the weight is packed for it on first use, and once more for the backward pass."""
+    """With ``packs``, oneDNN gets the weight in its own layout: made on first use, and once more for the gradient."""
 
     weight: Tensor
     bias: Tensor
@@ -25,63 +60,60 @@ class FrozenLinear(nn.Module):
         super().__init__()
         self.register_buffer("weight", weight.to(dtype).contiguous())
         self.register_buffer("bias", bias.to(dtype))
-        self._packed: dict[bool, Tensor] = {}
+        self.packs = False
+        self._packed: dict[bool, tuple[object, Tensor]] = {}
 
     def forward(self, inputs: Tensor, rows: slice | None = None) -> Tensor:
         inputs = inputs.to(self.weight.dtype)
         if rows is not None:
             return F.linear(inputs, self.weight[rows], self.bias[rows])
-        if packs(self.weight):
-            product: Tensor = _PackedProduct.apply(self, inputs, None)
+        if uses_onednn(self.weight):
+            product: Tensor = _OneDnnProduct.apply(self, inputs)
             return product
         return F.linear(inputs, self.weight, self.bias)
 
-    def activated(self, inputs: Tensor, activation: str) -> Tensor:
-        if packs(self.weight) and not inputs.requires_grad and FUSE:
-            operation, kind = _POST_OPERATIONS[activation]
-            inputs = inputs.to(self.weight.dtype)
-            return torch.ops.mkldnn._linear_pointwise(inputs, self.packed(), self.bias, operation, [], kind)
-        return activate(self.forward(inputs), activation)
-
     def added_to(self, states: Tensor, inputs: Tensor) -> Tensor:
-        """``states + self(inputs)``. On a CPU the product adds itself, which saves a pass over memory."""
-        if self.weight.dtype != states.dtype or not states.is_cpu:
+        """``states + self(inputs)``. On a CPU the product adds itself in place, which saves a pass over memory."""
+        if self.weight.dtype != states.dtype or not states.is_cpu or uses_onednn(self.weight):
             return states + self.forward(inputs)
-        if packs(self.weight):
-            return _PackedProduct.apply(self, inputs, states) if FUSE_ADD else states + self.forward(inputs)
         total = states.flatten(0, -2) + self.bias
         return total.addmm_(inputs.flatten(0, -2), self.weight.T).view(states.shape)
 
-    def packed(self, *, transposed: bool = False) -> Tensor:
-        if (transposed and not PACK_T) or not PACK_F:
-            return self.weight.T if transposed else self.weight
-        if transposed not in self._packed:
-            weight = self.weight.T.contiguous() if transposed else self.weight
-            self._packed[transposed] = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
-        return self._packed[transposed]
+    def for_onednn(self, *, transposed: bool) -> Tensor:
+        weight = self.weight.T if transposed else self.weight
+        if not self.packs:
+            return weight
+        stamp = weight.data_ptr(), weight.is_inference() or weight._version
+        if transposed not in self._packed or self._packed[transposed][0] != stamp:
+            self._packed[transposed] = stamp, _packed(weight)
+        return self._packed[transposed][1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_packed": {}}  # oneDNN's tensors cannot be copied or pickled
 
 
-PACKS, FUSE, FUSE_ADD, PACK_T, PACK_F, USUAL_ROWS = False, True, True, True, True, 1568
-_POST_OPERATIONS = {"silu": ("swish", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
-
-
-def packs(weight: Tensor) -> bool:
-    return PACKS and weight.is_cpu
-
-
-class _PackedProduct(torch.autograd.Function):
+class _OneDnnProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layer: FrozenLinear, inputs: Tensor, added: Tensor | None) -> Any:
+    def forward(ctx: Any, layer: FrozenLinear, inputs: Tensor) -> Tensor:
         ctx.layer = layer
-        if added is None:
-            return torch.ops.mkldnn._linear_pointwise(inputs, layer.packed(), layer.bias, "none", [], "")
-        return torch.ops.mkldnn._linear_pointwise.binary(inputs, added, layer.packed(), layer.bias, "add")
+        return _product(inputs, layer.for_onednn(transposed=False), layer.bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor | None]:
-        weight = ctx.layer.packed(transposed=True)
-        of_inputs = torch.ops.mkldnn._linear_pointwise(gradient, weight, None, "none", [], "")
-        return None, of_inputs, gradient if ctx.needs_input_grad[2] else None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, _product(gradient, ctx.layer.for_onednn(transposed=True), None)
+
+
+def pack_weights(module: nn.Module) -> None:
+    """Two more copies of every weight are worth their memory only in the tower that does most of the work."""
+    for layer in module.modules():
+        if isinstance(layer, FrozenLinear):
+            layer.packs = True
+
+
+def packed_bytes(module: nn.Module) -> int:
+    """What the packed copies come to in training."""
+    layers = (layer for layer in module.modules() if isinstance(layer, FrozenLinear))
+    return sum(2 * layer.weight.nbytes for layer in layers if layer.packs and uses_onednn(layer.weight))
 
 
 def activate(hidden: Tensor, activation: str) -> Tensor:

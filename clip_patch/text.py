@@ -27,6 +27,7 @@ class TextStates(NamedTuple):
     # (M or 1, T, D) for each pack. At block 0 they are None, and looked up only when their chunk's turn comes.
     states: tuple[Tensor | None, ...]
     layer: int  # the block that they enter next
+    chunk_tokens: int  # the most tokens whose activations are held at once
 
     @property
     def token_count(self) -> int:
@@ -48,21 +49,20 @@ class TextTransformer(Tower):
         self.longest_row = self.context_length - len(tokenizer.start) - 1  # without the start and end tokens
         weight = store.take("text_projection", spec.width, -1).T
         self.head = Projection(self.final_norm, weight, None if causal else store.take("text_bias", len(weight)))
-        self.chunk_tokens = DEFAULT_CHUNK_TOKENS  # the most tokens whose activations are held at once
 
     def forward(self, hidden: TextStates, edits: Edits | None = None, *, recompute: bool = False) -> Tensor:
         """Unnormalised features (M, C, E)."""
         return self.encode(hidden, edits or {}, recompute=recompute).features
 
-    def embed(self, rows: Sequence[Row]) -> TextStates:
+    def embed(self, rows: Sequence[Row], chunk_tokens: int = DEFAULT_CHUNK_TOKENS) -> TextStates:
         """``rows`` are the tokenizer's tokens, and slots. Start and end tokens and any padding are added here."""
         if max(map(len, rows)) > self.longest_row:
             raise ValueError(f"A sentence can have at most {self.longest_row} tokens.")
         framed = [[*self.tokenizer.start, *row, self.tokenizer.end] for row in rows]
         if not self.causal:
             framed = [row + [self.tokenizer.padding] * (self.context_length - len(row)) for row in framed]
-        packs = pack(framed, self.chunk_tokens, self.table.device, causal=self.causal)
-        return TextStates(packs, (None,) * len(packs), 0)
+        packs = pack(framed, chunk_tokens, self.table.device, causal=self.causal)
+        return TextStates(packs, (None,) * len(packs), 0, chunk_tokens)
 
     def advance(self, hidden: TextStates, edits: Edits, *, to: int) -> TextStates:
         """Run the blocks before ``to``."""
@@ -71,7 +71,7 @@ class TextTransformer(Tower):
             return hidden
         each = zip(hidden.packs, hidden.states, strict=True)
         packs, states = zip(*(self._run(part, own, edits, hidden.layer, to) for part, own in each), strict=True)
-        return TextStates(packs, states, to)
+        return TextStates(packs, states, to, hidden.chunk_tokens)
 
     def encode(self, hidden: TextStates, edits: Edits, *, tokens: bool = False, recompute: bool = False) -> Encoded:
         """Work beyond ``chunk_tokens``, or any work with ``recompute``, is done again in the backward pass."""
@@ -80,7 +80,7 @@ class TextTransformer(Tower):
             return self._with_tokens(self.advance(hidden, edits, to=self.tower.layers), edits)
         first = self.first_edited(edits, hidden.layer)
         sets = max(pair_count(edits), 1 if hidden.states[0] is None else len(hidden.states[0]))
-        at_once = max(1, self.chunk_tokens // max(len(part.tokens) for part in hidden.packs))
+        at_once = max(1, hidden.chunk_tokens // max(len(part.tokens) for part in hidden.packs))
         groups = [slice(start, start + at_once) for start in range(0, sets, at_once)]
         read = self._read_again if recompute or len(groups) * len(hidden.packs) > 1 else self._read
 

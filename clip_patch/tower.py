@@ -39,7 +39,9 @@ class Tower(nn.Module):
 
     def _check_span(self, layer: int, to: int) -> None:
         if not layer <= to <= self.tower.layers:
-            raise InputError(f"States at block {layer} can advance to between {layer} and {self.tower.layers}, not {to}.")
+            raise InputError(
+                f"States at block {layer} can advance to between {layer} and {self.tower.layers}, not {to}."
+            )
 
     def _check_block(self, index: int) -> None:
         if not 0 <= index < self.tower.layers:

@@ -36,6 +36,7 @@ class VisionTransformer(Tower):
         self, store: WeightStore, spec: TowerSpec, image_size: int, dtype: torch.dtype, *, class_token: bool
     ) -> None:
         super().__init__(store, "visual.transformer", "visual.ln_post", spec, dtype)
+        kernels.pack_weights(self.registered)
         filters = store.take("visual.conv1.weight", spec.width, 3, -1, -1)
         bias = filters.new_zeros(spec.width) if class_token else store.take("visual.conv1.bias", spec.width)
         self.patch, self.embed_patches = filters.shape[-1], FrozenLinear(filters.flatten(1), bias, dtype)
@@ -146,7 +147,9 @@ def _joined(own: Tensor, by_pair: Tensor, pair: Tensor | None) -> Tensor:
     """Append to each image's tokens (B, L, D) those of its pair, of (M, n, D)."""
     if pair is None and len(by_pair) > 1:
         raise ValueError(f"The edit has {len(by_pair)} sets of tokens. Give `pair`, or call encode_pairs().")
-    by_image = by_pair.expand(own.shape[0], -1, -1) if pair is None or len(by_pair) == 1 else by_pair.index_select(0, pair)
+    by_image = (
+        by_pair.expand(own.shape[0], -1, -1) if pair is None or len(by_pair) == 1 else by_pair.index_select(0, pair)
+    )
     return torch.cat([own, by_image.to(own.dtype)], dim=1)
 
 

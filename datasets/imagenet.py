@@ -7,11 +7,12 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
-from m3pl.console import warn
 from m3pl.data.dataset import Counts, Dataset, Images, Splits, register
 from m3pl.data.download import Download, Source
-from m3pl.data.listing import class_folders, is_stray, subfolders
-from m3pl.storage import write_atomically
+from m3pl.data.images import is_stray
+from m3pl.data.listing import class_folders, subfolders
+from m3pl.support.logs import warn
+from m3pl.support.storage import write_atomically
 
 LOGIN = "ImageNet needs a login: sign up at https://image-net.org, open Download > ILSVRC 2012, and fetch {}."
 DEVKIT = "ILSVRC2012_devkit_t12"

@@ -10,7 +10,7 @@ from clip_patch.weights.files import file_digest
 from m3pl.data.dataset import Dataset, Splits, register
 from m3pl.data.prepare import unpack
 from m3pl.data.split_file import SplitFileDataset
-from m3pl.storage import cache_folder
+from m3pl.support.storage import cache_folder
 
 from ._groups import GroupedDataset
 

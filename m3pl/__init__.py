@@ -1,32 +1,31 @@
-"""Prompt learning for CLIP: M³PL and its baselines."""
+"""Prompt learning for CLIP and SigLIP: M³PL and its baselines."""
 
 from __future__ import annotations
 
 import importlib
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from clip_patch.errors import InputError
+from m3pl.api.request import RunRequest
+from m3pl.support.installation import HOME, VERSION
 
-__version__ = "0.1.0"
-__all__ = ["InputError", "load"]
+__version__ = VERSION
+__all__ = ["InputError", "RunRequest", "load", "train"]
 
-# Installed, trainers/, datasets/ and configs/ lie inside this package, where they cannot shadow other
-# packages of those names. In a checkout they lie beside it, as the lineage's users expect.
-HOME = Path(__file__).parent
-if not (HOME / "trainers").exists():
-    HOME = HOME.parent
+if str(HOME) not in __path__:  # a checkout, whose trainers/ and datasets/ become m3pl.trainers and m3pl.datasets
     __path__.append(str(HOME))
-CONFIGS = HOME / "configs"
 
 if TYPE_CHECKING:
-    from m3pl.classifier import load
+    from m3pl.api.classifier import load
+    from m3pl.api.train import train
+
+_HOMES = {"load": "m3pl.api.classifier", "train": "m3pl.api.train"}
 
 
 def __getattr__(name: str) -> Any:
     """Import PyTorch on first use, so that `m3pl --help` answers at once."""
-    if name == "load":
-        return importlib.import_module("m3pl.classifier").load
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
     if name == "dassl":
         return importlib.import_module("m3pl.dassl")
     raise AttributeError(f"module 'm3pl' has no attribute '{name}'")

@@ -9,37 +9,35 @@ Only `register` and `extend_cfg` are public.
 
 from __future__ import annotations
 
+import io
+import logging
 import os
 import sys
 import time
 from collections.abc import Iterable
-from functools import cache
+from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError, first_line
-from m3pl.config.defaults import (
-    ADDED,
-    BACKBONE,
-    TRAINER,
-    Flat,
-    add_missing,
-    all_defaults,
-    flatten,
-    method_keys,
-    to_node,
-)
-from m3pl.data.dataset import DEFAULT_TEMPLATE, PARTS, Images, Splits
+from m3pl.config.checks import check_config
+from m3pl.config.defaults import ADDED, BACKBONE, DEFAULT_TEMPLATE, TRAINER, Flat, add_missing, flatten, to_node
+from m3pl.config.settings import as_schema, defaults_of
+from m3pl.data.dataset import DATASETS, PARTS, Images, Splits
 from m3pl.data.load import dataset_name
 from m3pl.data.loaders import Batch
-from m3pl.engine.hooks import PromptHooks
 from m3pl.evaluation.results import write_results
 from m3pl.evaluation.scores import Scores
-from m3pl.registry import DATASETS, METHODS
-from m3pl.world import World
+from m3pl.methods.registry import METHODS, all_defaults
+from m3pl.runs import folder, store
+from m3pl.support.logs import LOGGER, say
+from m3pl.support.processes import Processes
+from m3pl.training.plan import Resources, RunPlan
+from m3pl.training.trainer import Trainer
 
 __all__ = ["extend_cfg", "register"]
 
@@ -49,7 +47,7 @@ PREFIX = "M3PL_"
 def register() -> None:
     """Put every method in Dassl's registry as ``M3PL_<Name>``, and as ``<Name>`` where that is free."""
     registry = _dassl().engine.TRAINER_REGISTRY
-    for method in [*METHODS.all(), *METHODS.selectors]:
+    for method in METHODS.names():
         for name in (method, PREFIX + method):
             if name not in registry.registered_names():
                 registry.register(_trainer_class(name, method))
@@ -57,31 +55,95 @@ def register() -> None:
 
 def extend_cfg(cfg: CfgNode) -> None:
     """Add our config keys. A key that ``cfg`` already has keeps its value, and serves our trainer too."""
-    add_missing(cfg, ADDED | method_keys())
+    add_missing(cfg, defaults_of(as_schema(ADDED) | METHODS.schema()))
 
 
-class _OnDassl(PromptHooks):
+class _Printer(logging.Handler):
+    """Dassl's log.txt is a copy of standard output."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage())
+
+
+class _OnDassl:
+    """Our `Trainer` under Dassl's hook names. It stands before Dassl's TrainerX among a class's parents."""
+
     method_name: str
+    # From Dassl:
+    cfg: CfgNode
+    device: torch.device
     dm: Any
+    epoch: int
+    batch_idx: int
+    num_batches: int
     val_loader: Iterable[Batch]
     test_loader: Iterable[Batch]
 
-    def __init__(self, cfg: CfgNode) -> None:
+    def __init__(self, cfg: CfgNode, core: Trainer | None = None) -> None:
         flat: Flat = all_defaults() | flatten(cfg) | {"TEST.EVALUATOR": "Classification"}
         flat[TRAINER] = METHODS.select(self.method_name, flat)
         flat[BACKBONE] = flat[BACKBONE] or all_defaults()[BACKBONE]
         flat["SEED"] = flat["SEED"] if flat["SEED"] >= 0 else torch.initial_seed() % 2**31
-        super().__init__(to_node(flat))  # type: ignore[call-arg]
+        if core is None and not LOGGER.handlers:  # in the user's own train.py
+            LOGGER.addHandler(_Printer())
+            LOGGER.setLevel(logging.INFO)
+        self._given = core
+        self._host: Any = super()
+        self._host.__init__(to_node(flat))
+
+    def check_cfg(self, cfg: CfgNode) -> None:
+        check_config(cfg)
 
     def build_model(self) -> None:
-        self.data = getattr(self.dm.dataset, "splits", None) or _as_splits(self.dm.dataset, self.cfg)
-        super().build_model()
+        self.core = core = self._given or Trainer(self._plan())
+        self.model, self.max_epoch = core.method, core.epochs
+        self._host.register_model(core.method.folder, core.method, core.stepper and core.stepper.optimizer, None)
 
-    def evaluation_loader(self, split: str) -> Iterable[Batch]:
-        return self.val_loader if split == "val" else self.test_loader
+    def run_epoch(self) -> None:
+        self.core.run_epoch(self.epoch, self._host.run_epoch)
+
+    def forward_backward(self, batch: Batch) -> dict[str, Tensor]:
+        return self.core.step(batch, self.epoch * self.num_batches + self.batch_idx, self.num_batches)
+
+    def get_current_lr(self, names: object = None) -> float:
+        return self.core.stepper.rate if self.core.stepper else 0.0
+
+    @torch.no_grad()
+    def model_inference(self, images: Tensor) -> Tensor:
+        """Logits (B, C). `test` does not go through this, so that it encodes the classes only once."""
+        return self.core.evaluator.predictor(self.model).forward(images).mean(1)
+
+    def test(self, split: str | None = None) -> float:
+        part = split or self.cfg.TEST.SPLIT
+        loader = self.val_loader if part == "val" else self.test_loader
+        accuracy = self.core.test(split, None if self.model.clip.spec.preprocessing.squash else loader)  # Dassl's crops
+        self._host.write_scalar(f"{part}/accuracy", accuracy, self.epoch)
+        return accuracy
+
+    def save_model(
+        self, epoch: int, directory: str, is_best: bool = False, val_result: float | None = None, model_name: str = ""
+    ) -> None:
+        """Dassl asks for the best model by ``model_name``."""
+        self.core.save(epoch, directory, (val_result or 0.0) if is_best or model_name else None)
+
+    def load_model(self, directory: str, epoch: int | None = None) -> None:
+        if source := directory or self.cfg.MODEL.INIT_WEIGHTS:
+            self.core.load(store.read_checkpoint(source, epoch if directory else None, self.cfg.TRAINER.NAME))
+        elif self.model.learns:
+            raise InputError(f"{self.cfg.TRAINER.NAME} has nothing to evaluate untrained. Pass --model-dir RUN.")
+
+    def resume_model_if_exist(self, directory: str) -> int:
+        done = self.core.resume(directory)
+        self.best_result = self.core.best_result
+        return done
+
+    def _plan(self) -> RunPlan:
+        cfg, resources, first = self.cfg, Resources(), self.cfg.MODEL.INIT_WEIGHTS
+        data, clip = _as_splits(self.dm.dataset, cfg), resources.backbone(cfg, self.device)
+        checkpoint = store.read_checkpoint(first, trainer=cfg.TRAINER.NAME) if first else None
+        return RunPlan(cfg, data, clip, resources.features, Processes(), checkpoint=checkpoint)
 
 
-@cache
 def _trainer_class(name: str, method: str) -> type:
     return type(name, (_OnDassl, _dassl().engine.TrainerX), {"method_name": method, "__module__": __name__})
 
@@ -134,9 +196,11 @@ def default_keys() -> Flat:
     return flatten(_dassl().config.get_cfg_default())
 
 
-def check_usable(world: World) -> None:
+def check_usable(processes: Processes, *, in_memory: bool) -> None:
     _dassl()
-    if world.size > 1:
+    if in_memory:
+        raise InputError("Dassl's loaders read files. Save the images, or use the built-in engine.")
+    if processes.size > 1:
         raise InputError("Dassl's loop runs in one process. Leave out torchrun, or use the built-in engine.")
 
 
@@ -147,9 +211,25 @@ def is_third_party(name: str) -> bool:
     return name in registry.registered_names() and not issubclass(registry.get(name), _OnDassl)
 
 
-def build_trainer(cfg: CfgNode, data: Splits, *, ours: bool) -> Any:
-    """A trainer on Dassl's loop, fed the same images as the built-in engine would be."""
-    dassl, name = _dassl(), dataset_name(cfg)
+class _LoggedLines(io.TextIOBase):
+    _unfinished = ""
+
+    def write(self, text: str) -> int:
+        *lines, self._unfinished = (self._unfinished + text).split("\n")
+        with redirect_stdout(sys.__stdout__):  # a handler that prints must not come back here
+            for line in lines:
+                say(line)
+        return len(text)
+
+
+def output_logged() -> AbstractContextManager[Any]:
+    """Dassl prints, so its lines are turned into log messages."""
+    return redirect_stdout(_LoggedLines())
+
+
+def host_for(plan: RunPlan, core: Trainer | None, model: str, epoch: int | None) -> Any:
+    """Dassl's loop around our trainer or a third party's, fed the same images as the built-in engine would be."""
+    dassl, cfg, data, name = _dassl(), plan.cfg, plan.data, dataset_name(plan.cfg)
 
     def dataset(_: CfgNode) -> Any:
         train, val, test = (
@@ -159,20 +239,26 @@ def build_trainer(cfg: CfgNode, data: Splits, *, ours: bool) -> Any:
             ]
             for part in PARTS
         )
-        built = dassl.data.datasets.DatasetBase(train_x=train or test, val=val, test=test)
-        built.splits = data
-        return built
+        return dassl.data.datasets.DatasetBase(train_x=train or test, val=val, test=test)
 
     dataset.__name__ = name
     dassl.data.datasets.DATASET_REGISTRY.register(dataset, force=True)
     dassl.utils.set_random_seed(cfg.SEED)
     named = to_node(flatten(cfg) | {"DATASET.NAME": name, "DATASET.PATH": cfg.DATASET.PATH})
-    if ours:
-        return _trainer_class(PREFIX + cfg.TRAINER.NAME, cfg.TRAINER.NAME)(named)
+    if core is not None:
+        return _trainer_class(PREFIX + cfg.TRAINER.NAME, cfg.TRAINER.NAME)(named, core)
     _mend_warmup_scheduler()
     trainer = dassl.engine.build_trainer(named)
-    _record_final_test(trainer, cfg, data)
+    if plan.eval_only:
+        trainer.load_model(model, epoch or _last_epoch(model))
+    _record_final_test(trainer, cfg, data, folder.earlier_config(Path(model)) if model else {})
     return trainer
+
+
+def _last_epoch(model: str) -> int | None:
+    """None where there is a best model, which is what Dassl's trainers then load."""
+    files = {key: path for child in Path(model).glob("*") for key, path in store.saved_files(child).items()}
+    return None if not model or store.BEST in files else store.latest_epoch(files) or None
 
 
 def _mend_warmup_scheduler() -> None:
@@ -186,7 +272,7 @@ def _mend_warmup_scheduler() -> None:
     _BaseWarmupScheduler.__init__ = initialise
 
 
-def _record_final_test(trainer: Any, cfg: CfgNode, data: Splits) -> None:
+def _record_final_test(trainer: Any, cfg: CfgNode, data: Splits, training: Flat) -> None:
     """Listen to what a third party's trainer tells its evaluator, and write our result files from it."""
     started, test, process = time.monotonic(), trainer.test, trainer.evaluator.process
     heard: list[torch.Tensor] = []
@@ -206,8 +292,8 @@ def _record_final_test(trainer: Any, cfg: CfgNode, data: Splits) -> None:
                 )
             rows = torch.arange(len(labels)).split([len(logits) for logits in heard])
             batches = zip(rows, (logits.view(len(logits), -1, logits.shape[-1]) for logits in heard), strict=True)
-            scores = Scores.gather(batches, labels, 1.0, World())
-            write_results(scores, data, cfg, training=None, digest=None, seconds=time.monotonic() - started)
+            scores = Scores.gather(batches, labels, 1.0, Processes())
+            write_results(scores, data, cfg, training=training, digest=None, seconds=time.monotonic() - started)
         return accuracy
 
     trainer.evaluator.process, trainer.test = listening_process, recording_test

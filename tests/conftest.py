@@ -2,6 +2,9 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,10 +12,15 @@ from hypothesis import HealthCheck, settings
 from PIL import Image
 from safetensors.torch import save_file
 
-from m3pl.engine.stepper import Stepper
-from tests.helpers import COLOURS, FASHION, tiny_state, train
-from tests.parity.checks import under_lineage_keys
+from m3pl.training.stepper import Stepper
+from m3pl.verification.authors import under_lineage_keys
+from m3pl.verification.tiny_siglip import write_tiny_siglip
+from tests.helpers import COLOURS, FASHION, REPOSITORY, tiny_state, train
 
+# What the user set for the hub. Workers of pytest-xdist inherit the line after this, so it is noted first.
+os.environ.setdefault("M3PL_TEST_HUB_OFFLINE", os.environ.get("HF_HUB_OFFLINE", "0"))
+USERS_ENVIRONMENT = os.environ | {"HF_HUB_OFFLINE": os.environ["M3PL_TEST_HUB_OFFLINE"]}
+os.environ["HF_HUB_OFFLINE"] = "1"  # the hub's library reads it when it is imported
 if not os.environ.get("M3PL_TEST_GPU"):  # the bit-identical runs are a CPU's
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 settings.register_profile(
@@ -23,10 +31,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):
-    """No test reads the user's data or caches, or reaches a model hub."""
+    """No test reads the user's data or caches. Only `real_siglip` reaches a model hub."""
     home = tmp_path_factory.mktemp("home")
     torch.set_num_threads(1)
-    os.environ.update(HOME=str(home), M3PL_CACHE=str(home / "cache"), HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+    os.environ.update(HOME=str(home), M3PL_CACHE=str(home / "cache"), OMP_NUM_THREADS="1")
     for name in ("DATA", "OUTPUT", "SOURCE"):
         os.environ.pop(name, None)
 
@@ -45,6 +53,24 @@ def tiny(tmp_path_factory):
     path = tmp_path_factory.mktemp("tiny") / "tiny.safetensors"
     save_file(tiny_state(), path)
     return path
+
+
+@pytest.fixture(scope="session")
+def real_siglip():
+    """The folder of Google's model in the user's own cache. Another process fetches it, since this one is offline."""
+    code = "from clip_patch.weights.sources import find_weights; print(find_weights('siglip').origin)"
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=USERS_ENVIRONMENT, cwd=REPOSITORY, capture_output=True, text=True
+    )
+    if "Could not download" in done.stderr:
+        pytest.skip(done.stderr.strip().splitlines()[-1])
+    assert done.returncode == 0, done.stderr
+    return Path(done.stdout.strip()).parent
+
+
+@pytest.fixture(scope="session")
+def tiny_siglip(tmp_path_factory):
+    return write_tiny_siglip(tmp_path_factory.mktemp("tiny_siglip"))
 
 
 @pytest.fixture(scope="session")
@@ -103,7 +129,7 @@ def steps(monkeypatch):
         parameters = list(self.method.parameters())
         seen.append({
             "terms": terms,
-            "lr": self.optimizer.param_groups[0]["lr"],
+            "lr": self.rate,
             "gradients": under_lineage_keys(self.method, [parameter.grad for parameter in parameters]),
             "prompts": under_lineage_keys(self.method, [parameter.clone() for parameter in parameters]),
         })  # fmt: skip

@@ -12,16 +12,19 @@ import pytest
 import torch
 from PIL import Image
 
-from m3pl.checkpoints.store import read_checkpoint
+from m3pl.api.train import train as carry_out
 from m3pl.cli.main import main
+from m3pl.cli.process import messages_on
 from m3pl.cli.train import parse
-from m3pl.engine.launch import launch
-from m3pl.engine.stepper import Stepper
-from tests.parity import tiny_clip
+from m3pl.runs.store import read_checkpoint
+from m3pl.training.plan import Resources
+from m3pl.training.stepper import Stepper
+from m3pl.verification.authors import tiny_weights
 
 REPOSITORY = Path(__file__).parents[1]
 COLOURS = {"blue_sky": (50, 60, 210), "grass": (50, 200, 60), "red rose": (210, 45, 50)}
 FASHION = "--dataset-config-file configs/datasets/pocket_fashion.yaml"
+RESOURCES = Resources()  # so that the pocket model is loaded once
 
 
 def words(parts):
@@ -31,7 +34,8 @@ def words(parts):
 
 
 def train(*parts):
-    return launch(parse(words(parts)))
+    with messages_on(sys.stdout):
+        return carry_out(parse(words(parts)), resources=RESOURCES).trainer
 
 
 def cli(*parts):
@@ -83,7 +87,7 @@ def picture(path, colour=(0, 0, 0), size=(8, 8)):
 
 @cache
 def tiny_state():
-    return {key: torch.from_numpy(value) for key, value in tiny_clip.state_dict(0).items()}
+    return tiny_weights().state
 
 
 def at_step(monkeypatch, number, action):

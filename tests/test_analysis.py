@@ -20,10 +20,10 @@ from clip_patch.weights.sources import find_weights
 from m3pl.analysis import transfer
 from m3pl.analysis.view_bias import mean_divergence
 from m3pl.cli.train import parse
-from m3pl.config.defaults import all_defaults
-from m3pl.config.parsing import read_pairs
+from m3pl.config.parsing import read_overrides
 from m3pl.evaluation.calibration import reliability
 from m3pl.experiments.ablation import variants
+from m3pl.methods.registry import whole_schema
 from tests.helpers import FASHION, cli, picture, refusal, results, train
 from tests.parity.cases import Case
 
@@ -112,7 +112,7 @@ def test_attention_is_the_last_blocks():
     model.encode_image(images)
     plain = torch.nn.MultiheadAttention(128, 4, batch_first=True)
     plain.load_state_dict(model.get_submodule(f"{last}.attn").state_dict())
-    assert_close(tower.attention(tower.stem(images)).flatten(1), plain(*normed * 3)[1][:, 0, 1:])
+    assert_close(tower.attention(tower.embed(images), {}).flatten(1), plain(*normed * 3)[1][:, 0, 1:])
 
 
 def test_transfer_measures_each_target(runs):
@@ -177,10 +177,10 @@ def test_without_collision_a_batch_of_one_class_has_no_negatives():
 def test_every_preset_is_valid(suite):
     assert len(variants(suite, ["components"])) == 1 + 6
     assert all(
-        read_pairs(variant.options, all_defaults()).keys() == set(variant.options[::2]) for variant in variants(suite)
+        read_overrides(variant.options, whole_schema()).keys() == variant.options.keys() for variant in variants(suite)
     )
     plan = cli(f"reproduce ablation --suite {suite} --seeds 1 --dry-run").splitlines()
-    folders = [parse(line.split()[2:]).output_dir for line in plan if line.startswith("m3pl")]
+    folders = [parse(line.split()[2:]).settings["OUTPUT_DIR"] for line in plan if line.startswith("m3pl")]
     assert len(folders) == len(set(folders)) > 50
 
 

@@ -11,9 +11,10 @@ from PIL import Image
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-from clip_patch import files, sources, tokenizer
-from clip_patch.errors import InputError
+import clip_patch
 from clip_patch.backbone import Backbone
+from clip_patch.errors import InputError
+from clip_patch.weights import files
 from clip_patch.weights.sources import find_weights
 from tests.helpers import refusal, results, tiny_state, train
 
@@ -37,7 +38,8 @@ def shaken(model):
 
 
 def open_clip_folder(folder, config, **preprocess):
-    model = shaken(open_clip.CLIP(**config))
+    kind = open_clip.CustomTextCLIP if config.get("custom_text") else open_clip.CLIP
+    model = shaken(kind(**{key: value for key, value in config.items() if key != "custom_text"}))
     Path(folder).mkdir()
     save_file(model.state_dict(), f"{folder}/open_clip_model.safetensors")
     content = {"model_cfg": config, "preprocess_cfg": preprocess}
@@ -50,13 +52,19 @@ def assert_equals(name, encode_image, encode_text):
     clip = Backbone(find_weights(name))
     size = clip.spec.preprocessing.size
     images = torch.randn(2, 3, size, size)
-    rows = [[tokenizer.START, *tokenizer.encode(text), tokenizer.END] for text in SENTENCES]
+    rows = [clip.tokenizer.encode(text) for text in SENTENCES]
     assert_close(clip.vision(images), encode_image(images), atol=1e-4, rtol=0)
-    assert_close(clip.text(clip.text.pack(rows))[0], encode_text(open_clip.tokenize(SENTENCES)), atol=1e-4, rtol=0)
+    assert_close(clip.text(clip.text.embed(rows))[0], encode_text(open_clip.tokenize(SENTENCES)), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
-    "config", [SMALL, SMALL | {"quick_gelu": True}, RESNET, open_clip.get_model_config("ViT-B-16-quickgelu")]
+    "config",
+    [
+        SMALL,
+        SMALL | {"quick_gelu": True, "custom_text": True},
+        RESNET,
+        open_clip.get_model_config("ViT-B-16-quickgelu"),
+    ],
 )
 def test_equals_open_clip(config):
     model = open_clip_folder("model", config)
@@ -138,7 +146,10 @@ def test_a_failed_download_names_the_file_to_fetch():
     [
         ("ViT-B/61", "Did you mean 'ViT-B/16'"),
         ("missing/weights.pt", "missing/weights.pt does not exist"),
-        ("ViT-B-16-SigLIP:webli", "not supported: its vision tower comes from timm"),
+        ("EVA02-B-16", "not supported: its vision tower comes from timm"),
+        ("ViT-B-16-SigLIP2-naflex:webli", "not supported: it is a NaFlex model"),
+        ("nllb-clip-base-siglip", "not supported: its text tower is neither"),
+        ("google/siglip-base-patch16-224", "write hf-hub:google/siglip"),
         ("coca_ViT-B-32", "not supported"),
         ("ViT-H-14", "Name the weights"),
         ("ViT-B-16:opnai", "Did you mean 'openai'"),
@@ -154,7 +165,7 @@ def test_unusable_names_are_refused(name, message):
     ("change", "message"),
     [
         ({"visual.proj": None}, "no tensor visual.proj"),
-        ({"logit_bias": torch.zeros(1)}, "tensors that CLIP lacks"),
+        ({"logit_bias": torch.zeros(1)}, "tensors that its structure lacks"),
         ({"visual.ln_pre.bias": torch.zeros(3)}, "has shape"),
     ],
 )
@@ -197,4 +208,4 @@ def test_evaluation_pixels_equal_open_clips(trained):
 
 
 def test_the_pocket_weights_stay_small():
-    assert sum(file.stat().st_size for file in Path(sources.__file__).with_name("pocket").iterdir()) < 12e6
+    assert sum(file.stat().st_size for file in Path(clip_patch.__file__).with_name("pocket").iterdir()) < 12e6

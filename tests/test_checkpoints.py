@@ -11,10 +11,9 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import m3pl
-from clip_patch import tokenizer
 from clip_patch.errors import InputError
+from m3pl.verification import tiny_clip
 from tests.helpers import assert_identical, cli, learnt, refusal, results, tiny_state, train
-from tests.parity import tiny_clip
 from tests.parity.cases import Case, evaluation_images
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -31,7 +30,6 @@ def lineage_file(name, path, prefix):
 
         tokens = open_clip.tokenize([f"{prefix} {name.replace('_', ' ')}." for name in tiny_clip.CLASS_NAMES])
         embedded = tiny_state()["token_embedding.weight"][tokens].half()
-        assert tokens[0, 0] == tokenizer.START
         state[context.replace("ctx", "token_suffix")] = embedded[:, 1 + state[context].shape[-2] :]
     if context != "ctx":
         state["image_encoder.class_embedding"] = tiny_state()["visual.class_embedding"].half()
@@ -112,7 +110,7 @@ def test_a_shallower_run_refuses_a_deeper_lineage_file(tiny, shared_shapes):
 
 def test_init_weights_starts_from_saved_prompts(trained, shared_shapes):
     trainer = train(f"--data {shared_shapes} --no-train MODEL.INIT_WEIGHTS {trained}")
-    assert_identical(dict(trainer.model.state_dict()), learnt(trained))
+    assert_identical(dict(trainer.method.state_dict()), learnt(trained))
 
 
 @pytest.mark.parametrize("keep", [0, 5, 200, -10])

@@ -10,12 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clip_patch.errors import InputError
-from m3pl import CONFIGS
 from m3pl.config.checks import check_builtin_engine, check_config
-from m3pl.config.defaults import all_defaults, to_node
-from m3pl.config.parsing import read_pairs, read_yaml
+from m3pl.config.defaults import to_node
+from m3pl.config.parsing import pair_up, read_overrides, read_yaml
+from m3pl.config.protocols import PROTOCOLS
+from m3pl.data.dataset import DATASETS
 from m3pl.methods.optim import epoch_rate
-from m3pl.registry import DATASETS, METHODS
+from m3pl.methods.registry import METHODS, all_defaults, whole_schema
+from m3pl.support.installation import CONFIGS
 from tests.helpers import FASHION, assert_identical, cli, learnt, refusal, shell, train
 
 QUICK = f"--trainer CoOp {FASHION}"
@@ -97,19 +99,19 @@ def test_keys_of_an_idle_method_draw_a_warning():
 def test_bad_yaml_is_refused(text, message):
     Path("bad.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
-        read_yaml(Path("bad.yaml"), all_defaults())
+        read_yaml(Path("bad.yaml"), whole_schema())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_yaml_from_windows_reads_the_same(encoding):
     Path("a.yaml").write_bytes("# café\r\nINPUT:\r\n  SIZE: (8, 8)\r\n".encode(encoding))
-    assert read_yaml(Path("a.yaml"), all_defaults()) == {"INPUT.SIZE": (8, 8)}
+    assert read_yaml(Path("a.yaml"), whole_schema()) == {"INPUT.SIZE": (8, 8)}
 
 
 @given(st.sampled_from(sorted(all_defaults())), st.text("0123456789.,-e()[]{}'\" :TrueFalsnN*&!", max_size=12))
 def test_any_value_gets_the_keys_type_or_a_clean_refusal(key, text):
     try:
-        value = read_pairs([key, text], all_defaults())[key]
+        value = read_overrides({key: text}, whole_schema())[key]
     except InputError as error:
         assert key in str(error)
     else:
@@ -118,24 +120,27 @@ def test_any_value_gets_the_keys_type_or_a_clean_refusal(key, text):
 
 def test_every_default_survives_the_command_line():
     defaults = all_defaults()
-    assert read_pairs([word for key, value in defaults.items() for word in (key, str(value))], defaults) == defaults
+    assert (
+        read_overrides(pair_up([word for key, value in defaults.items() for word in (key, str(value))]), whole_schema())
+        == defaults
+    )
 
 
 def test_every_shipped_file_is_valid():
     for path in CONFIGS.glob("trainers/**/*.yaml"):
-        cfg = to_node(all_defaults() | read_yaml(path, all_defaults()))
+        cfg = to_node(all_defaults() | read_yaml(path, whole_schema()))
         check_config(cfg)
         check_builtin_engine(cfg)
     for name, dataset in DATASETS.all().items():
-        assert read_yaml(CONFIGS / f"datasets/{dataset.config}.yaml", all_defaults())["DATASET.NAME"] == name
-    for method in METHODS.all().values():
-        recipes = {"pocket", method.default_recipe} | {
-            method.recipe(protocol, dataset.config, shots).name
-            for protocol in ("base2new", "cross_dataset", "domain_generalization", "few_shot")
+        assert read_yaml(CONFIGS / f"datasets/{dataset.config}.yaml", whole_schema())["DATASET.NAME"] == name
+    for kind in METHODS.all().values():
+        recipes = {"pocket", kind.method.default_recipe} | {
+            kind.recipe(protocol, dataset.config, shots).name
+            for protocol in list(PROTOCOLS.values())[:4]
             for dataset in DATASETS.all().values()
             for shots in (1, 4, 16)
         }
-        assert all((CONFIGS / method.recipe_file(name)).exists() for name in recipes)
+        assert all((CONFIGS / kind.recipe_file(name)).exists() for name in recipes)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +154,7 @@ def test_every_shipped_file_is_valid():
     ],
 )
 def test_m3pl_recipes_hold_the_authors_settings(name, expected):
-    cfg = to_node(all_defaults() | read_yaml(CONFIGS / f"trainers/M3PL/{name}.yaml", all_defaults()))
+    cfg = to_node(all_defaults() | read_yaml(CONFIGS / f"trainers/M3PL/{name}.yaml", whole_schema()))
     own = cfg.TRAINER.M3PL
     schedule = cfg.DATALOADER.TRAIN_X.BATCH_SIZE, cfg.OPTIM.MAX_EPOCH, cfg.SCHEDULER.WARMUP_STEPS
     assert (*schedule, own.PROMPT_DEPTH_VISION, own.INIT_STD, own.LAMBDA) == expected
@@ -162,7 +167,7 @@ def test_the_lineages_own_files_load_unchanged():
     paths = list(Path(os.environ["PROMPTSRC"]).glob("configs/**/*.yaml"))
     assert len(paths) > 30
     for path in paths:
-        assert read_yaml(path, all_defaults()).keys() or not yaml.safe_load(path.read_text())
+        assert read_yaml(path, whole_schema()).keys() or not yaml.safe_load(path.read_text())
 
 
 def test_the_cosine_schedule_is_dassls():

@@ -15,14 +15,13 @@ from benchmarks.reference import PlainClip
 from benchmarks.workloads import Workload
 from clip_patch.backbone import Backbone
 from clip_patch.weights.sources import find_weights
-from m3pl.engine import hooks
 from m3pl.methods import Classes
+from m3pl.methods.registry import METHODS
 from m3pl.methods.step import Part
-from m3pl.registry import METHODS
 from m3pl.trainers import craft
+from m3pl.verification import tiny_clip
 from tests import miniatures
 from tests.helpers import FASHION, assert_identical, at_step, cli, interrupt, learnt, picture, refusal, results, train
-from tests.parity import tiny_clip
 from tests.parity.cases import Case
 from tests.parity.checks import LOSSES, check_evaluation, check_training, close, close_gradients
 
@@ -34,7 +33,9 @@ SMALL = "DATASET.NUM_SHOTS 2 DATALOADER.TRAIN_X.BATCH_SIZE 5 OPTIM.MAX_EPOCH 2"
 def released(tiny, tmp_path, steps, monkeypatch):
     """Run a reference case, with further CRAFT keys."""
     target = torch.from_numpy(tiny_clip.normalize(tiny_clip.images(3, 16))).split(8)
-    monkeypatch.setattr(hooks, "unlabelled_batches", lambda *_: ({"img": target[n % 2]} for n in range(6)))
+    monkeypatch.setattr(
+        "m3pl.training.trainer.unlabelled_batches", lambda *_: ({"img": target[n % 2]} for n in range(6))
+    )
 
     def run(name, folder="run", micro_batch=0, **keys):
         case = Case(name)
@@ -56,7 +57,7 @@ def test_follow_code_gives_the_released_numbers(name, micro_batch, released, ste
     check_training(case, steps)
     check_evaluation(case, "final", "run")
     if "anchors" in case.arrays:
-        close(trainer.model.anchors[:, 0], F.normalize(case["anchors"], dim=-1), 3e-6)
+        close(trainer.method.anchors[:, 0], F.normalize(case["anchors"], dim=-1), 3e-6)
 
 
 @pytest.mark.parametrize(
@@ -113,8 +114,11 @@ def test_the_papers_terms_add_to_the_base_methods_gradient(base, micro_batch):
 
 def test_released_captions_let_deep_prompts_cover_the_name():
     weights = find_weights("pocket")
-    method, plain = (Workload(Backbone(weights), "MaPLe+CRAFT", 1, NAMES).method, PlainClip(weights, torch.device("cpu")))
-    captions = method._released_captions(Classes(tuple(NAMES), "{} texture."))[0]
+    method, plain = (
+        Workload(Backbone(weights), "MaPLe+CRAFT", 1, NAMES).method,
+        PlainClip(weights, torch.device("cpu")),
+    )
+    captions = method.objectives[0]._released_captions(Classes(tuple(NAMES), "{} texture."))[0]
     tokens = plain.tokens([f"{name} texture" for name in NAMES[:2]], 0)
     prompts = method.text.expand(2, -1, -1, -1).clone()
     prompts[:, 0] = weights.state["token_embedding.weight"][tokens[:, 1:3]]
@@ -137,8 +141,8 @@ def test_anchor_choices(how, found):
 def test_anchors_come_from_the_runs_own_shots_and_classes():
     trainer = train(f"--trainer CRAFT {FASHION} --output-dir run {SMALL} DATASET.SUBSAMPLE_CLASSES base")
     shots = m3pl.load("run").preprocess(trainer.data.root / path for path in trainer.data.train.paths)
-    means = trainer.model.clip.vision(shots).view(5, 2, -1).mean(1)
-    assert_close(trainer.model.anchors[:, 0], F.normalize(means, dim=-1))
+    means = trainer.method.clip.vision(shots).view(5, 2, -1).mean(1)
+    assert_close(trainer.method.anchors[:, 0], F.normalize(means, dim=-1))
     assert results("run")["trainer"] == "MaPLe+CRAFT"
 
 

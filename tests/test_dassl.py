@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from torch.testing import assert_close
 
-from m3pl.registry import METHODS
+from m3pl.methods.registry import METHODS
 from tests import miniatures
 from tests.helpers import FASHION, REPOSITORY, cli, learnt, refusal, results, shell, train, words
 from tests.parity.cases import Case

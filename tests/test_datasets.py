@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clip_patch.errors import InputError
-from m3pl.config.defaults import all_defaults, to_node
+from m3pl.config.defaults import to_node
 from m3pl.data import listing, sampling
-from m3pl.data.dataset import PARTS, Images, Splits
+from m3pl.data.dataset import DATASETS, PARTS, Images, Splits
 from m3pl.data.load import load_data
 from m3pl.data.prepare import check
-from m3pl.registry import DATASETS
+from m3pl.methods.registry import all_defaults
 from tests import miniatures
 from tests.helpers import FASHION, REPOSITORY, picture, train
 from tests.miniatures import WNIDS

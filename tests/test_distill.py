@@ -11,8 +11,9 @@ from torch.testing import assert_close
 
 import m3pl
 from benchmarks import tradeoffs
-from m3pl.experiments.protocols import Study
-from m3pl.registry import dataset_by_config
+from m3pl.config.protocols import BASE2NEW
+from m3pl.data.dataset import dataset_by_config
+from m3pl.experiments.study import Study
 from tests.helpers import FASHION, assert_identical, at_step, cli, interrupt, learnt, refusal, results, train
 
 NEW = ["sandal", "shirt", "sneaker", "bag", "ankle boot"]
@@ -76,7 +77,7 @@ def test_micro_batches_keep_the_gradients(ensemble_run):
         run = train("--no-train", keys.split())
         images = torch.randn(2, 7, 3, 32, 32, generator=torch.Generator().manual_seed(0))
         run.stepper.gradients(images[0], torch.zeros(7, dtype=torch.long), 0, images[1])
-        found.append(torch.cat([parameter.grad.flatten() for parameter in run.model.parameters()]))
+        found.append(torch.cat([parameter.grad.flatten() for parameter in run.method.parameters()]))
     assert_close(found[1], found[0], atol=1e-4 * float(found[0].abs().max()), rtol=0)
 
 
@@ -104,12 +105,12 @@ def test_a_run_without_pairs_is_refused(shapes):
 
 @pytest.mark.parametrize("suite", ["paper", "pocket"])
 def test_the_study_pairs_each_student_and_evaluation_with_its_own_seeds_model(suite):
-    exact = tradeoffs.trained(Study("base2new", suite, [], [1, 2], Path("out")), "exact", "M3PL")
+    exact = tradeoffs.trained(Study(BASE2NEW, suite, [], [1, 2], Path("out")), "exact", "M3PL")
     students = tradeoffs.distilled(exact, Path("students"), adapted=False)
-    evaluations = tradeoffs.evaluated(exact, Path("quick"), "TEST.EARLY_EXIT", "2")
+    evaluations = tradeoffs.evaluated(exact, Path("quick"), {"TEST.EARLY_EXIT": 2})
     folders = [run.folder for chain in (*exact, *students, *evaluations) for run in chain]
     assert len(set(folders)) == len(folders)
     for teacher, student, evaluation in zip(exact, students, evaluations, strict=True):
-        assert student[0].options == ("DISTILL.TEACHER", str(teacher[0].folder))
-        assert [run.place.dataset for run in student] == [run.place.dataset for run in teacher]
+        assert student[0].asked.overrides == {"DISTILL.TEACHER": str(teacher[0].folder)}
+        assert [run.location.dataset for run in student] == [run.location.dataset for run in teacher]
         assert {run.model for run in evaluation} == {teacher[0].folder}

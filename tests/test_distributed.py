@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch.testing import assert_close
 
-from m3pl.registry import METHODS
+from m3pl.methods.registry import METHODS
 from tests.helpers import FASHION, REPOSITORY, learnt, results, shell, train, words
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
@@ -17,10 +17,10 @@ UNEVEN = (
 SEVERAL_RUNS = """
 import os, sys, torch
 from m3pl.cli.main import main
-from m3pl.engine.stepper import Stepper
+from m3pl.training.stepper import Stepper
 step = Stepper.step
 def mortal(self, images, labels, number, *others):
-    if str(number) == os.environ.get("DIE_AT") and self.world.rank == 1:
+    if str(number) == os.environ.get("DIE_AT") and self.processes.rank == 1:
         os._exit(9)
     return step(self, images, labels, number, *others)
 Stepper.step = mortal

@@ -9,15 +9,16 @@ import shutil
 from pathlib import Path
 
 import pytest
+import scipy
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import m3pl
+from m3pl.data.dataset import dataset_by_config
 from m3pl.evaluation.early_exit import EarlyExit
-from m3pl.evaluation.ensemble import WEIGHT_PER_NAT, pair_weights
-from m3pl.registry import dataset_by_config
+from m3pl.evaluation.ensemble import pair_weights
 from tests.helpers import FASHION, cli, picture, refusal, results, train
 
 
@@ -38,7 +39,7 @@ def test_a_pair_that_sends_all_images_to_one_class_weighs_least(classes, seed):
     telling = 50 * torch.eye(classes)  # log C nats
     biased = 50 * torch.eye(classes)[seed % classes].expand(classes, -1)  # as sure, and 0 nats
     weights = pair_weights(torch.stack([telling, biased, torch.zeros_like(biased)], dim=1))
-    assert_close(weights, torch.tensor([WEIGHT_PER_NAT * math.log(classes), 0, 0]).softmax(0))
+    assert_close(weights, torch.tensor([classes**4, 1, 1]) / (classes**4 + 2))  # e^4 for each nat
 
 
 @given(st.integers(2, 4), st.integers(2, 5), st.integers(0, 99))
@@ -55,20 +56,27 @@ def test_the_exit_rule_knows_its_own_error(pairs, classes, seed):
 
 def test_early_exit_skips_passes_and_keeps_the_classes(ensemble_run, images, monkeypatch):
     classifier, (known, fresh) = m3pl.load(ensemble_run), images
-    exact, encoded, prompted = classifier.logits(fresh), [], classifier.clip.vit.prompted
+    exact, encoded, encode = classifier.logits(fresh), [], classifier.clip.vit.encode
     classifier.calibrate(known, early_exit=1e9)
     assert_close(classifier.logits(fresh), exact, atol=1e-4, rtol=0)
     classifier.calibrate(known, early_exit=2.5)
 
-    def counted(stem, prompts):
-        encoded.append(len(stem.states))
-        return prompted(stem, prompts)
+    def counted(hidden, edits):
+        encoded.append(len(hidden.states))
+        return encode(hidden, edits)
 
-    monkeypatch.setattr(classifier.clip.vit, "prompted", counted)
+    monkeypatch.setattr(classifier.clip.vit, "encode", counted)
     quick = classifier.logits(fresh)
     assert sum(encoded) < 0.7 * 4 * len(fresh)
     assert (quick.argmax(1) == exact.argmax(1)).float().mean() >= 0.98
     assert_close(classifier.logits(fresh[5:8]), quick[5:8], atol=1e-4, rtol=0)  # whatever else is in the batch
+
+
+def plain_weights(logits):
+    """softmax(4 · I), with the mutual information I as the mean divergence of each image's answer from the mean one."""
+    each = logits.double().softmax(2).numpy()
+    information = scipy.stats.entropy(each, each.mean(0, keepdims=True), axis=2).mean(0)
+    return torch.from_numpy(scipy.special.softmax(4 * information)).float()
 
 
 def test_weighed_logits_are_the_weighted_mean(ensemble_run, images):
@@ -77,9 +85,9 @@ def test_weighed_logits_are_the_weighted_mean(ensemble_run, images):
         classifier.method.logits(classifier.image_features(some), classifier.text_features()) for some in images
     )
     classifier.calibrate(known, weigh_pairs=True)
-    assert_close(classifier.logits(fresh), torch.einsum("m,bmc->bc", pair_weights(before), after), atol=1e-4, rtol=0)
+    assert_close(classifier.logits(fresh), torch.einsum("m,bmc->bc", plain_weights(before), after), atol=1e-4, rtol=0)
     classifier.calibrate(known, weigh_pairs=True, early_exit=1e9)
-    assert_close(classifier.logits(fresh), torch.einsum("m,bmc->bc", pair_weights(before), after), atol=1e-4, rtol=0)
+    assert_close(classifier.logits(fresh), torch.einsum("m,bmc->bc", plain_weights(before), after), atol=1e-4, rtol=0)
 
 
 def test_results_and_reports_say_how_the_pairs_were_combined(ensemble_run, capsys):

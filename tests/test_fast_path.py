@@ -11,11 +11,11 @@ from torch.testing import assert_close
 from benchmarks import reference
 from benchmarks.measure import flops
 from benchmarks.workloads import Workload
-from clip_patch.weights.open_clip_format import spec_from_tensors
 from clip_patch.backbone import Backbone
+from clip_patch.weights.open_clip_format import spec_from_tensors
 from clip_patch.weights.store import Weights
-from m3pl.data.loaders import STEP_DRAWS, derived_seed
 from m3pl.methods import Classes
+from m3pl.support.seeds import STEP_DRAWS, derived_seed
 from m3pl.trainers.m3pl import draw_pairs
 from tests.helpers import tiny_state
 
@@ -100,5 +100,5 @@ def test_low_precision_keeps_the_gradients_direction(dtype):
 
 
 def test_the_flop_counter_sees_every_product():
-    block, states = towers()[0].vit.blocks.last, torch.ones(2, 5, 128)
+    block, states = towers()[0].vit.blocks[-1], torch.ones(2, 5, 128)
     assert flops(lambda: block.finish(states, states)) == 2 * 10 * 128 * 128 * (1 + 4 + 4)

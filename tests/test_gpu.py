@@ -7,11 +7,11 @@ from torch.testing import assert_close
 from benchmarks.workloads import Workload, class_names
 from clip_patch.backbone import Backbone
 from clip_patch.weights.sources import find_weights
-from m3pl.registry import METHODS
+from m3pl.methods.registry import METHODS
 from tests.helpers import FASHION, cli, learnt, results, train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device, and M3PL_TEST_GPU=1")
-ITERATIVE = [name for name, method in METHODS.all().items() if method.iterative]
+ITERATIVE = [name for name, kind in METHODS.all().items() if kind.method.iterative]
 RUN = f"{FASHION} --seed 1 --output-dir"
 BASE = "DEVICE cuda DATASET.SUBSAMPLE_CLASSES base TEST.SPLIT val OPTIM.MAX_EPOCH 3"
 
@@ -44,7 +44,7 @@ def test_a_step_does_not_wait_for_the_device(trainer):
 
 
 @pytest.mark.parametrize("micro_batch", [0, 3])
-@pytest.mark.parametrize("trainer", [name for name in ITERATIVE if vars(METHODS.get(name)).get("replayable")])
+@pytest.mark.parametrize("trainer", ITERATIVE)
 def test_a_replayed_step_follows_new_images_labels_and_draws(trainer, micro_batch):
     clip, found = Backbone(find_weights("pocket")).cuda(), []
     for replays in (False, True):

@@ -11,10 +11,9 @@ from torch.testing import assert_close
 
 import m3pl
 from clip_patch.errors import InputError
-from m3pl.data.dataset import Images, Splits
+from m3pl.data.dataset import DATASETS, Images, Splits
 from m3pl.evaluation.groups import group_figures
 from m3pl.evaluation.scores import Scores
-from m3pl.registry import DATASETS
 from tests.helpers import cli, results, train
 
 BACKGROUNDS = "--dataset-config-file configs/datasets/pocket_backgrounds.yaml --seed 1"
@@ -99,8 +98,8 @@ def test_reproduce_covers_the_baselines():
 def test_dfr_weighs_each_inferred_group_alike():
     trainer = train(f"--trainer DFR {BACKGROUNDS} --no-train")
     images = trainer.inference.frozen_features("train")
-    right = trainer.model.zero_shot_logits(trainer.classes, images.features).argmax(1) == images.labels
-    sums = (2 * images.labels + right).bincount(trainer.model.sample_weights(trainer.classes, images))
+    right = trainer.method.zero_shot_logits(trainer.classes, images.features).argmax(1) == images.labels
+    sums = (2 * images.labels + right).bincount(trainer.method.sample_weights(trainer.classes, images))
     assert sums.count_nonzero() > 2
     assert_close(sums[sums > 0], torch.full_like(sums[sums > 0], 600 / sums.count_nonzero()), atol=0.01, rtol=0)
 

@@ -16,11 +16,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from clip_patch.errors import InputError
-from m3pl.config.defaults import all_defaults, to_node
+from m3pl.config.defaults import to_node
 from m3pl.data.dataset import PARTS
 from m3pl.data.images import read_image
 from m3pl.data.load import load_data
 from m3pl.data.tables import Row, read_class_list, read_image_table, read_name_map
+from m3pl.methods.registry import all_defaults
 from tests.helpers import COLOURS, cli, picture, refusal, results, shell
 
 RUN = "train --trainer IVLP --backbone pocket --seed 1 --output-dir run"

@@ -5,12 +5,13 @@ import torch
 from torch.testing import assert_close
 
 import m3pl
-from clip_patch import tokenizer
 from m3pl.methods.wording import Classes, template_rows
+from m3pl.runs.lineage_checkpoints import lineage_views
+from m3pl.verification import tiny_clip
+from m3pl.verification.authors import NAMES
 from tests.helpers import results, tiny_state, train
-from tests.parity import tiny_clip
 from tests.parity.cases import Case, evaluation_images
-from tests.parity.checks import FINAL, LOGITS, LOSSES, NAMES, check_evaluation, check_training, close
+from tests.parity.checks import FINAL, LOGITS, LOSSES, check_evaluation, check_training, close
 
 TRAINED = "m3pl m3pl_uneven ivlp coop coop_middle coop_front coop_ctxinit coop_csc cocoop vpt maple promptsrc"
 
@@ -29,20 +30,20 @@ def test_training(name, micro_batch, tiny, tmp_path, steps, monkeypatch):
         monkeypatch.setattr("m3pl.trainers.m3pl.draw_pairs", lambda *_: next(draws))
     arguments = case.arguments(tmp_path, tiny, {"TRAIN.MICRO_BATCH": micro_batch})
     untrained = train("--no-train", arguments)
-    untrained.save_model(2, tmp_path / "untrained")
+    untrained.save(2, tmp_path / "untrained")
     check_evaluation(case, "init", tmp_path / "untrained")
 
     trainer = train(arguments)
     check_training(case, steps)
     check_evaluation(case, "final", tmp_path / "run")
-    assert trainer.model.folder == case.meta["checkpoint_folder"]
+    assert trainer.method.folder == case.meta["checkpoint_folder"]
     right = case["eval/final/seen/logits"].argmax(1) == torch.arange(10) % 6
     assert results(tmp_path / "run")["correct"] == right.sum()
     if "loss/pairs" in case.arrays:
         close(torch.stack([step["terms"]["ce"] for step in steps]), case["loss/pairs"], LOSSES)
     if name == "promptsrc":
-        assert_close(trainer.model.lineage_tensors(), case.under("gpa/"), atol=FINAL, rtol=0, check_device=False)
-        close(trainer.model.teacher_text(trainer.classes), case["teacher_text_features"], LOSSES)
+        assert_close(lineage_views(trainer.method), case.under("gpa/"), atol=FINAL, rtol=0, check_device=False)
+        close(trainer.method.objectives[0].teacher_text(trainer.classes), case["teacher_text_features"], LOSSES)
 
 
 @pytest.mark.parametrize("classes", NAMES)
@@ -50,12 +51,12 @@ def test_training(name, micro_batch, tiny, tmp_path, steps, monkeypatch):
 def test_zero_shot(trainer, key, classes, tiny, shared_shapes):
     case, names, template = Case("zeroshot"), NAMES[classes], "a photo of a {}."
     exact = f"TRAINER.{trainer.upper()}.PREC fp32"
-    method = train(f"--trainer {trainer} --backbone {tiny} --data {shared_shapes} --output-dir run", exact).model
+    method = train(f"--trainer {trainer} --backbone {tiny} --data {shared_shapes} --output-dir run", exact).method
     classifier = m3pl.load("run", names)
     as_on_imagenet = method.prepare(Classes(names, ensemble_template=False))
     logits = method.logits(classifier.image_features(evaluation_images()), as_on_imagenet)[:, 0]
     close(logits, case[f"eval/init/{classes}/{key}"], LOGITS)
-    close(method.encode_template(template, names), case[f"text_features/{classes}"], LOSSES)
+    close(method.text_cache.encode_template(template, names), case[f"text_features/{classes}"], LOSSES)
     close(method.clip.vision(classifier.preprocess(evaluation_images())), case["image_features"], LOSSES)
-    tokens = [row[1 : row.index(tokenizer.END)] for row in case[f"tokens/{classes}"].tolist()]
-    assert template_rows(template, names) == tokens
+    tokens = [row[1 : row.index(method.clip.tokenizer.end)] for row in case[f"tokens/{classes}"].tolist()]
+    assert template_rows(template, names, method.clip.tokenizer) == tokens

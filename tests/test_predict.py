@@ -15,9 +15,9 @@ from torch.testing import assert_close
 import m3pl
 from benchmarks.workloads import Workload, random_vit_b16
 from clip_patch.backbone import Backbone
-from m3pl.checkpoints.checkpoint import write_safetensors
-from m3pl.checkpoints.restore import snapshot
 from m3pl.cli.main import main
+from m3pl.runs.checkpoint import write_safetensors
+from m3pl.runs.restore import snapshot
 from tests.helpers import COLOURS, cli, refusal, train
 
 

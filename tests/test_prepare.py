@@ -17,10 +17,9 @@ from scipy.io import savemat
 from clip_patch.errors import InputError
 from m3pl.cli.main import main
 from m3pl.data import download
-from m3pl.data.dataset import PARTS, Counts
+from m3pl.data.dataset import DATASETS, PARTS, Counts
 from m3pl.data.download import Download, Source, obtain
 from m3pl.data.prepare import unpack
-from m3pl.registry import DATASETS
 from tests import miniatures
 from tests.helpers import cli, picture, refusal
 from tests.miniatures import WNIDS

@@ -11,17 +11,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from m3pl.cli import parse_test_res
-from m3pl.experiments.layout import Place
-from m3pl.experiments.statistics import harmonic_mean, robustness_ratio
-from m3pl.experiments.tables import published_figures
-from m3pl.registry import DATASETS
+from m3pl.data.dataset import DATASETS
+from m3pl.evaluation.statistics import harmonic_mean, robustness_ratio
+from m3pl.reports.tables import published_figures
+from m3pl.runs.layout import RunLocation
 from tests.helpers import cli, refusal, results
 
 STAGES = {"base": "train_base", "new": "test_new", "source": "train", "target": "transfer"}
 
 
 def lineage_log(stage, dataset, trainer, seed, accuracy, recipe="cfg", config=""):
-    folder = Place(stage, dataset, trainer, recipe, 16, seed).folder(Path("output"))
+    folder = RunLocation(stage, dataset, trainer, recipe, 16, seed).folder(Path("output"))
     folder.mkdir(parents=True)
     training = "epoch [1/1] batch [1/1]\n=> result\n* accuracy: 1.0%\n" * stage.startswith("train")
     end = "" if accuracy is None else f"Finish training\n=> result\n* total: 9\n* accuracy: {accuracy}%\n"

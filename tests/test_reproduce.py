@@ -8,13 +8,16 @@ from pathlib import Path
 import pytest
 import submitit
 
-from m3pl.cli.train import parse
+from m3pl.cli import script
+from m3pl.cli.process import keep_freed_memory
+from m3pl.cli.train import command_line, parse
+from m3pl.config import protocols
 from m3pl.config.parsing import config_path
-from m3pl.engine import build
-from m3pl.engine.stepper import Stepper
-from m3pl.experiments import script, sweep
-from m3pl.experiments.protocols import Study
+from m3pl.experiments import sweep
 from m3pl.experiments.runs import Run
+from m3pl.experiments.study import Study
+from m3pl.training import plan
+from m3pl.training.stepper import Stepper
 from tests import miniatures
 from tests.helpers import REPOSITORY, assert_identical, cli, learnt, refusal, results, shell
 
@@ -37,10 +40,11 @@ def test_a_sweep_goes_past_a_failure_then_resumes_it_and_skips_the_rest(monkeypa
         message = refusal(command)
     assert "2 runs failed" in message and "the device fell over" in message
     assert "VPT, PocketDigits, base: seed 1 failed" in cli("report")
-    finished, loads = results(BASE.format("CoOp", 1)), build.last_clip.cache_info().misses
+    finished, loads, load = results(BASE.format("CoOp", 1)), [], plan.load_backbone
+    monkeypatch.setattr(plan, "load_backbone", lambda *key: loads.append(key) or load(*key))
     table = cli(command)
     assert "Resuming after epoch 1" in Path(BASE.format("VPT", 1), "log.txt").read_text()
-    assert results(BASE.format("CoOp", 1)) == finished and build.last_clip.cache_info().misses == loads
+    assert results(BASE.format("CoOp", 1)) == finished and len(loads) == 1
     assert "failed" not in table and table.count("(n=1)") == 6
 
 
@@ -63,10 +67,10 @@ def test_each_protocol_gives_its_table_in_the_lineages_layout(arguments, title, 
 
 
 def test_a_dry_run_shows_the_plan_and_the_missing_data_in_safe_commands():
-    plan = cli("reproduce base2new --dry-run --root", ["my data; $(x)"])
-    assert "# 132 runs" in plan and plan.count("m3pl data prepare") == 11
-    commands = [shlex.split(line)[2:] for line in plan.splitlines() if not line.startswith("#")]
-    assert {parse(command).root for command in commands} == {"my data; $(x)"}
+    said = cli("reproduce base2new --dry-run --root", ["my data; $(x)"])
+    assert "# 132 runs" in said and said.count("m3pl data prepare") == 11
+    commands = [shlex.split(line)[2:] for line in said.splitlines() if not line.startswith("#")]
+    assert {parse(command).settings["DATASET.ROOT"] for command in commands} == {"my data; $(x)"}
     assert not Path("output").exists()
 
 
@@ -95,13 +99,13 @@ class PreEmptedOnce(sweep.Job):
 
 def test_a_pre_empted_job_is_queued_again_and_resumes(monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
-    options = tuple(QUICK.split()[1:])
+    asked = parse(QUICK.split()[1:])
     (chain,) = Study(
-        "base2new", "pocket", ["CoOp"], [1], tmp_path, datasets=["pocket_digits"], options=options
+        protocols.BASE2NEW, "pocket", ["CoOp"], [1], tmp_path, datasets=["pocket_digits"], asked=asked
     ).chains()
     executor = submitit.LocalExecutor(tmp_path / "logs")
     executor.update_parameters(timeout_min=10)
-    job = executor.submit(PreEmptedOnce(), chain)
+    job = executor.submit(PreEmptedOnce(keep_freed_memory), chain)
     assert job.result() == {}
     assert "Resuming after epoch" in (chain[0].folder / "log.txt").read_text() and chain[1].has_result
 
@@ -118,7 +122,7 @@ def test_the_imagenet_scripts_run_from_any_folder(tmp_path):
 
 def test_every_wrapper_names_recipes_that_exist(monkeypatch):
     planned, values = [], {"DATASET": "dtd", "SEED": "2", "SHOTS": "4", "WEIGHTS": "theirs", "CFG": "vit_b16"}
-    monkeypatch.setattr(Run, "execute", lambda run, again: planned.append(run))
+    monkeypatch.setattr(Run, "execute", lambda run, resources, again: planned.append(run))
     wrappers = sorted(SCRIPTS.glob("*/*.sh"))
     for wrapper in wrappers:
         variables, trainer, action, usage = re.search(
@@ -130,8 +134,9 @@ def test_every_wrapper_names_recipes_that_exist(monkeypatch):
             script.main([trainer, action, usage, *(values[name] for name in usage.split() if name in values)])
     assert len(planned) >= len(wrappers) > 50
     for run in planned:
-        assert config_path(parse(run.arguments()).config_file).exists()
-        if run.place.stage == "transfer" and "theirs" not in str(run.model):
+        assert config_path(run.request().recipe_file).exists()
+        assert parse(shlex.split(command_line(run.request()))[2:]).settings == run.request().settings
+        if run.location.stage == "transfer" and "theirs" not in str(run.model):
             assert run.model.parts[1] == "imagenet"
 
 

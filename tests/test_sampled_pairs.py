@@ -15,7 +15,7 @@ from benchmarks.speed import META, ONE_PAIR, SUN397
 from benchmarks.workloads import Workload
 from clip_patch.backbone import Backbone
 from clip_patch.weights.sources import find_weights
-from m3pl.data.loaders import STEP_DRAWS, derived_seed
+from m3pl.support.seeds import STEP_DRAWS, derived_seed
 from tests.helpers import FASHION, refusal, train
 
 NAMES = ["cat", "great white shark", "river"]
@@ -74,7 +74,7 @@ def test_more_passes_than_pairs_are_refused():
 def test_each_pair_bears_promptsrcs_constraints():
     work = Workload(pocket(), "M3PLSRC", 5, NAMES, {"N_PROMPTS": 3, "TEXT_LOSS_WEIGHT": 7, "IMAGE_LOSS_WEIGHT": 3})
     terms, method = work.stepper.gradients(work.images, work.labels, 0), work.method
-    text = method.text_features(work.classes) - F.normalize(method.teacher_text(work.classes), dim=-1)
+    text = method.text_features(work.classes) - F.normalize(method.objectives[0].teacher_text(work.classes), dim=-1)
     images = method.image_features(work.images) - F.normalize(pocket().vision(work.images), dim=-1)[:, None]
     assert_close(terms["text_l1"], 3 * 7 * text.abs().mean())
     assert_close(terms["image_l1"], 3 * 3 * images.abs().mean())
@@ -83,8 +83,8 @@ def test_each_pair_bears_promptsrcs_constraints():
 
 def test_constrained_pairs_start_from_the_phrase_and_have_no_lineage_form():
     run = train(f"--trainer M3PLSRC {FASHION} --output-dir run --no-train")
-    assert str(run.model.wording).startswith("X X of a <name>.")
-    assert_close(run.model.text[0, 0], run.model.text[7, 0])
-    assert not run.model.text[0, 1].equal(run.model.text[7, 1])
-    run.save_model(19, "run")
+    assert run.method.wording.describe(run.method.clip.tokenizer).startswith("X X of a <name>.")
+    assert_close(run.method.text[0, 0], run.method.text[7, 0])
+    assert not run.method.text[0, 1].equal(run.method.text[7, 1])
+    run.save(19, "run")
     assert "--format prompts" in refusal("export run --format lineage")

@@ -7,12 +7,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from yacs.config import CfgNode
 
-from clip_patch.errors import InputError
 from clip_patch.backbone import Backbone
-from m3pl.console import progress
-from m3pl.methods import Classes, Features, Method, register
+from clip_patch.errors import InputError
+from m3pl.methods import Classes, Features, Method, Role, register, setting
+from m3pl.support.logs import progress
 
 from .dfr import inferred_groups
 from .linear_probe import LinearProbe
@@ -22,20 +21,21 @@ from .linear_probe import LinearProbe
 class Adapter(Method):
     """The ERM adapter (Gao et al., 2023): a residual two-layer network, trained by cross-entropy."""
 
-    defaults = {"HIDDEN": 128, "STEPS": 1000, "BATCH_SIZE": 128, "LR": 3e-3}
+    class Settings(Method.Settings):
+        HIDDEN: int = setting(128, least=1, role=Role.SIZE)
+        STEPS: int = setting(1000, least=1)
+        BATCH_SIZE: int = setting(128, least=1)
+        LR: float = setting(3e-3, least=0)
+
     default_recipe = "vit_b16"
+    recipes = LinearProbe.recipes
     iterative = False
 
-    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: Settings, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
-        self.require(HIDDEN=1, STEPS=1, BATCH_SIZE=1, LR=0)
         self.down = nn.Linear(clip.embed_size, settings.HIDDEN)
         self.up = nn.Linear(settings.HIDDEN, clip.embed_size, bias=False)
         nn.init.zeros_(self.up.weight)  # so that it starts as zero-shot CLIP
-
-    @classmethod
-    def recipe_file(cls, name: str) -> str:
-        return LinearProbe.recipe_file(name)
 
     def adapt(self, frozen: Tensor) -> Tensor:
         features = F.normalize(frozen, dim=-1)
@@ -49,7 +49,7 @@ class Adapter(Method):
             torch.autograd.backward(loss())
             optimizer.step()
         if not all(parameter.isfinite().all() for parameter in self.parameters()):
-            raise InputError(f"The adapter diverged. Lower TRAINER.{self.node()}.LR.")
+            raise InputError(f"The adapter diverged. Lower TRAINER.{type(self).__name__.upper()}.LR.")
 
     def objective(self, classes: Classes, images: Features) -> Callable[[], Tensor]:
         """The loss of a fresh random batch."""
@@ -65,10 +65,12 @@ class Adapter(Method):
 class ContrastiveAdapter(Adapter):
     """Zhang and Ré (2022): images that zero-shot gets wrong are pulled to those of their class that it gets right."""
 
-    defaults = Adapter.defaults | {"POSITIVES": 64, "NEGATIVES": 64, "TEMPERATURE": 0.1}
+    class Settings(Adapter.Settings):
+        POSITIVES: int = setting(64, least=1)
+        NEGATIVES: int = setting(64, least=1)
+        TEMPERATURE: float = setting(0.1, least=1e-3)
 
     def objective(self, classes: Classes, images: Features) -> Callable[[], Tensor]:
-        self.require(POSITIVES=1, NEGATIVES=1, TEMPERATURE=1e-3)
         frozen, labels = F.normalize(images.features, dim=-1), images.labels
         inferred = inferred_groups(self, classes, Features(frozen, labels))
         wrong = inferred % 2 == 1

@@ -8,26 +8,44 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from yacs.config import CfgNode
 
-from clip_patch.errors import InputError
 from clip_patch.backbone import Backbone
-from m3pl.methods import Classes, Method, Step, prompts, register
+from clip_patch.errors import InputError
+from m3pl.methods import Classes, Method, Role, Step, prompts, register, setting
+from m3pl.methods.base import LineageFormat, Passes
+
+
+def _lineage_settings(tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
+    if "ctx" not in tensors or "meta_net.linear1.weight" not in tensors:
+        return None
+    return {"N_CTX": len(tensors["ctx"]), "CTX_INIT": ""}
+
+
+def _lineage_views(method: CoCoOp) -> dict[str, Tensor]:
+    layers = {"meta_net.linear1": method.hidden, "meta_net.linear2": method.shift}
+    named = {f"{name}.{key}": value for name, layer in layers.items() for key, value in layer.named_parameters()}
+    return {"ctx": method.context, **named}
 
 
 @register
 class CoCoOp(Method):
-    defaults = {"N_CTX": 16, "CTX_INIT": ""}
+    class Settings(Method.Settings):
+        N_CTX: int = setting(16, least=1, role=Role.SIZE)
+        CTX_INIT: str = ""
+
     replayable = True
     default_recipe = "vit_b16_c4_ep10_batch1_ctxv1"
+    lineage = LineageFormat(_lineage_settings, _lineage_views)
 
-    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: Settings, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
-        self.require(N_CTX=1)
         context, self.wording = prompts.whole_phrase_context(clip, settings.CTX_INIT, settings.N_CTX)
         self.context = nn.Parameter(context)  # (n, D)
         self.hidden = nn.Linear(clip.embed_size, clip.embed_size // 16)
         self.shift = nn.Linear(clip.embed_size // 16, clip.text.tower.width)
+
+    def passes(self, batch: int, *, training: bool) -> Passes:
+        return Passes(1, 2 * batch if training else batch)
 
     def text_prompts(self) -> Tensor:
         return self.context[None, None]
@@ -53,16 +71,4 @@ class CoCoOp(Method):
 
     def _images_at_once(self, classes: Classes) -> int:
         """Each image has its own C sentences, so it is the text tower that limits the batch."""
-        assert self.wording is not None
-        return max(1, self.clip.text.chunk_tokens // self.sentences(classes, self.wording).token_count)
-
-    @classmethod
-    def lineage_settings(cls, tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
-        if "ctx" not in tensors or "meta_net.linear1.weight" not in tensors:
-            return None
-        return {"N_CTX": len(tensors["ctx"]), "CTX_INIT": ""}
-
-    def lineage_tensors(self) -> dict[str, Tensor]:
-        layers = {"meta_net.linear1": self.hidden, "meta_net.linear2": self.shift}
-        named = {f"{name}.{key}": value for name, layer in layers.items() for key, value in layer.named_parameters()}
-        return {"ctx": self.context, **named}
+        return max(1, self.text_cache.chunk_tokens // self.text_cache.sentences(classes, self.wording).token_count)

@@ -1,29 +1,26 @@
 """CRAFT (Sun et al.): anchor alignment, as further loss terms for another method.
 
-Each base method B is registered again as ``B+CRAFT``, and ``--trainer CRAFT`` picks one by TRAINER.CRAFT.BASE.
-docs/craft.md says what the paper leaves open, and where its code differs.
+Each base method B is registered again, holding this objective, as ``B+CRAFT``, and ``--trainer CRAFT`` picks one by
+TRAINER.CRAFT.BASE. docs/craft.md says what the paper leaves open, and where its code differs.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from yacs.config import CfgNode
 
 from clip_patch.edits import of_pairs
-from clip_patch.backbone import Backbone
-from m3pl import CONFIGS
-from m3pl.config.checks import check_choice
-from m3pl.methods import Classes, Features, Method, Recipe, Step, register
-from m3pl.methods.base import ExtraTerms
+from m3pl.methods import PRECISIONS, Classes, Features, Method, Objective, Recipe, Recipes, Role, Step, setting
+from m3pl.methods.base import Terms
 from m3pl.methods.losses import both_ways
+from m3pl.methods.recipes import Protocol, protocols
+from m3pl.methods.registry import METHODS, MethodKind, Selector
 from m3pl.methods.step import Part
-from m3pl.registry import METHODS, Selector
 
 from .ivlp import IVLP
 from .lpt import LPT
@@ -32,15 +29,6 @@ from .maple import MaPLe
 from .promptsrc import PromptSRC
 from .vpt import VPT
 
-DEFAULTS = {
-    "STATIC_WEIGHT": 1.0,
-    "STOCHASTIC_WEIGHT": 1.0,
-    "MMD_WEIGHT": 1.0,  # counts only with DATASET.UNLABELLED
-    "ANCHORS": "kmeans",
-    "N_CLUSTERS": 1,
-    "FOLLOW": "paper",
-    "PREC": "",  # the base method's
-}
 RELEASED_BANDWIDTHS = (10, 15, 20, 50)
 RELEASED_WITHOUT_ANCHORS = PromptSRC
 
@@ -83,45 +71,34 @@ def _discrepancy(kernel: Tensor) -> Tensor:
     return kernel @ signs @ signs
 
 
-class Alignment(Method):
-    """Stands before ``base`` among a class's parents, and reads its features."""
+class Alignment(Objective):
+    class Settings(Objective.Settings):
+        STATIC_WEIGHT: float = setting(1.0, least=0)
+        STOCHASTIC_WEIGHT: float = setting(1.0, least=0)
+        MMD_WEIGHT: float = setting(1.0, least=0)  # counts only with DATASET.UNLABELLED
+        ANCHORS: str = setting("kmeans", choices=("kmeans", "hierarchical", "mean"))
+        N_CLUSTERS: int = setting(1, least=1)
+        FOLLOW: str = setting("paper", choices=("paper", "code", "code_all_terms"))
+        PREC: str = setting("", choices=("", *PRECISIONS), role=Role.PRECISION)  # empty is the base method's
 
-    base: ClassVar[type[Method]]
-    uses_unlabelled = True
-    anchors: Tensor
-    log_shares: Tensor
+    node = "CRAFT"
+    uses_unlabelled = replayable = True
 
-    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
-        super().__init__(clip, settings, class_count)
-        self.require(STATIC_WEIGHT=0, STOCHASTIC_WEIGHT=0, MMD_WEIGHT=0, N_CLUSTERS=1)
-        check_choice("TRAINER.CRAFT.ANCHORS", settings.ANCHORS, ("kmeans", "hierarchical", "mean"))
-        check_choice("TRAINER.CRAFT.FOLLOW", settings.FOLLOW, ("paper", "code", "code_all_terms"))
-        self.register_buffer("anchors", torch.zeros(class_count, settings.N_CLUSTERS, clip.embed_size))
-        self.register_buffer("log_shares", torch.zeros(class_count, settings.N_CLUSTERS))
+    def __init__(self, method: Method, settings: Settings, class_count: int) -> None:
+        super().__init__(method, settings, class_count)
+        shape = class_count, settings.N_CLUSTERS
+        method.register_buffer("anchors", torch.zeros(*shape, method.clip.embed_size), persistent=False)
+        method.register_buffer("log_shares", torch.zeros(shape), persistent=False)
 
-    @classmethod
-    def node(cls) -> str:
-        return cls.base.node()
+    @property
+    def anchors(self) -> Tensor:
+        return self.method.get_buffer("anchors")
 
-    @classmethod
-    def config_keys(cls) -> dict[str, Any]:
-        return cls.base.config_keys() | {f"TRAINER.CRAFT.{key}": value for key, value in DEFAULTS.items()}
+    @property
+    def log_shares(self) -> Tensor:
+        return self.method.get_buffer("log_shares")
 
-    @classmethod
-    def recipe_file(cls, name: str) -> str:
-        own = f"trainers/CRAFT/{name}.yaml"
-        return own if (CONFIGS / own).exists() else cls.base.recipe_file(name)
-
-    @classmethod
-    def recipe(cls, protocol: str, dataset: str, shots: int) -> Recipe:
-        if cls.base is M3PL or protocol in ("few_shot", "cross_dataset"):  # the paper has none for these
-            return cls.base.recipe(protocol, dataset, shots)
-        if protocol == "domain_generalization":
-            return Recipe(f"{cls.base.__name__.lower()}_domain_shift")
-        large = ("DATALOADER.TRAIN_X.BATCH_SIZE", "128", "OPTIM.LR", "0.01")
-        return Recipe(f"{cls.base.__name__.lower()}_base2new", large if dataset in ("imagenet", "sun397") else ())
-
-    def fit(self, classes: Classes, train: Callable[[], Features], val: Callable[[], Features] | None) -> None:
+    def fit(self, classes: Classes, train: Callable[[], Features]) -> None:
         """The static anchors, from the run's own shots of its own classes."""
         shots = train()
         self.log_shares.fill_(-torch.inf)
@@ -130,37 +107,38 @@ class Alignment(Method):
             self.anchors[label, : len(found)] = F.normalize(found, dim=-1)
             self.log_shares[label, : len(found)] = -torch.tensor(len(found)).log()
 
-    def extra_terms(self, step: Step, text: Tensor) -> ExtraTerms:
-        settings, scale = self.settings, self.clip.logit_scale
-        of_the_base = super().extra_terms(step, text)
+    def terms(self, step: Step, text: Tensor) -> Terms:
+        settings, scale = self.settings, self.method.clip.logit_scale
         as_paper, has_target = settings.FOLLOW == "paper", step.unlabelled is not None
-        dropped = settings.FOLLOW == "code" and (has_target or self.base is RELEASED_WITHOUT_ANCHORS)
+        dropped = settings.FOLLOW == "code" and (has_target or isinstance(self.method, RELEASED_WITHOUT_ANCHORS))
         static, stochastic = (0 if dropped else settings[key] for key in ("STATIC_WEIGHT", "STOCHASTIC_WEIGHT"))
         mmd = settings.MMD_WEIGHT if has_target else 0
         captions = text if as_paper or not (static or stochastic) else step.hold(self._released_captions)
 
         def whole_batch(images: Callable[[Part], Tensor]) -> list[Tensor | None]:
-            found = step.everyone(lambda part: self.image_features(images(part)).flatten(1), text[:, 0].numel())
+            found = step.whole_batch(
+                lambda part: self.method.image_features(images(part)).flatten(1), text[:, 0].numel()
+            )
             return [None] * len(text) if found is None else list(found.chunk(len(text), dim=1))
 
         sources = whole_batch(lambda part: part.images) if mmd or (stochastic and as_paper) else []
         targets = whole_batch(_unlabelled) if mmd else []
 
-        def terms(part: Part, features: Tensor, pair: int) -> dict[str, Tensor]:
-            found = of_the_base(part, features, pair)
+        def of_part(part: Part, features: Tensor, pair: int) -> dict[str, Tensor]:
+            found = {}
             batch_captions = captions[pair].index_select(0, step.labels)  # (B, E)
             if static:  # a class is a uniform mixture of its anchors
                 each = scale * torch.einsum("be,cke->bck", batch_captions[part.rows], self.anchors)
                 found["static"] = static * F.cross_entropy((each + self.log_shares).logsumexp(2), part.labels)
             if stochastic and as_paper:
-                similarities = scale * part.among(features, sources[pair]) @ batch_captions.T
+                similarities = scale * part.within(features, sources[pair]) @ batch_captions.T
                 found["stochastic"] = stochastic * both_ways(similarities)
             elif stochastic:
                 own = torch.arange(part.rows.start, part.rows.stop, device=features.device)
                 found["stochastic"] = stochastic * F.cross_entropy(scale * features @ batch_captions.T, own)
             if mmd:
-                source = part.among(features, sources[pair])
-                target = part.among(self._under_pair(_unlabelled(part), pair), targets[pair])
+                source = part.within(features, sources[pair])
+                target = part.within(self._under_pair(_unlabelled(part), pair), targets[pair])
                 if as_paper:
                     anchors = text[pair].index_select(0, step.host_labels.unique().to(text.device))
                     found["mmd"] = mmd * aligned_mmd(source @ anchors.T, target @ anchors.T)
@@ -168,18 +146,19 @@ class Alignment(Method):
                     found["mmd"] = mmd * released_mmd(scale * source @ text[pair].T, scale * target @ text[pair].T)
             return found
 
-        return terms
+        return of_part
 
     def _under_pair(self, images: Tensor, pair: int) -> Tensor:
-        if edits := of_pairs(self.vision_edits(), slice(pair, pair + 1)):
-            return F.normalize(self.clip.vit.encode_pairs(images, edits)[:, 0], dim=-1)
-        return self.image_features(images)[:, 0]
+        if edits := of_pairs(self.method.vision_edits(), slice(pair, pair + 1)):
+            return F.normalize(self.method.clip.vit.encode_pairs(images, edits)[:, 0], dim=-1)
+        return self.method.image_features(images)[:, 0]
 
     def _released_captions(self, classes: Classes) -> Tensor:
         """The fixed prompt with the raw name and no learnt input context; deep prompts still overwrite it."""
-        rows = (self.clip.tokenizer.encode(classes.template.replace("{}", name)) for name in classes.names)
-        sentences = self.remember(("captions", classes), lambda: self.pack(list(rows), classes.names))
-        return F.normalize(self.clip.text(sentences, self.text_edits()), dim=-1)
+        rows = (self.method.clip.tokenizer.encode(classes.template.replace("{}", name)) for name in classes.names)
+        cache = self.method.text_cache
+        sentences = cache.remember(("captions", classes), lambda: cache.embed(list(rows), classes.names))
+        return F.normalize(self.method.clip.text(sentences, self.method.text_edits()), dim=-1)
 
 
 def _unlabelled(part: Part) -> Tensor:
@@ -187,11 +166,20 @@ def _unlabelled(part: Part) -> Tensor:
     return part.unlabelled
 
 
+def _published(base: type[Method], protocol: Protocol, dataset: str, shots: int) -> Recipe | None:
+    """None is the base method's recipe, where the paper has none."""
+    if base is M3PL or protocol in (protocols.FEW_SHOT, protocols.CROSS_DATASET):
+        return None
+    if protocol is protocols.DOMAIN_GENERALIZATION:
+        return Recipe(f"{base.__name__.lower()}_domain_shift")
+    large = {"DATALOADER.TRAIN_X.BATCH_SIZE": 128, "OPTIM.LR": 0.01}
+    return Recipe(f"{base.__name__.lower()}_base2new", large if dataset in ("imagenet", "sun397") else {})
+
+
 def _aligned(base: type[Method]) -> str:
-    replayable = base is not M3PL  # which, with PAIRS_PER_IMAGE, draws a plug-in's passes on the host
-    return register(
-        type(f"{base.__name__}+CRAFT", (Alignment, base), {"base": base, "replayable": replayable})
-    ).__name__
+    name = f"{base.__name__}+CRAFT"
+    METHODS.add(name, MethodKind(name, base, (Alignment,), Recipes(partial(_published, base), folder="CRAFT")))
+    return name
 
 
 METHODS.selectors["CRAFT"] = Selector(

@@ -14,7 +14,8 @@ from .linear_probe import LinearProbe
 
 def inferred_groups(method: Method, classes: Classes, images: Features) -> Tensor:
     """(N,): twice the label, plus 1 where zero-shot CLIP is wrong."""
-    return 2 * images.labels + (method.zero_shot_logits(classes, images.features).argmax(1) != images.labels)
+    text = method.frozen_text_features(classes.template, classes.names)
+    return 2 * images.labels + ((images.features @ text.T).argmax(1) != images.labels)
 
 
 @register

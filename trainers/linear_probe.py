@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from yacs.config import CfgNode
 
-from clip_patch.errors import InputError
 from clip_patch.backbone import Backbone
-from m3pl.console import say
-from m3pl.methods import Classes, Features, Method, register
+from clip_patch.errors import InputError
+from m3pl.methods import Classes, Features, Method, Recipes, register, setting
+from m3pl.support.logs import say
 
 COARSE_EXPONENTS = (6, 4, 2, 0, -2, -4, -6)
 
@@ -33,19 +32,18 @@ def search(score: Callable[[float], float], halvings: int) -> float:
 
 @register
 class LinearProbe(Method):
-    defaults = {"C": 0.0, "SEARCH_STEPS": 8}  # C is the inverse of the L2 weight; 0 searches for it
+    class Settings(Method.Settings):
+        C: float = setting(0.0, least=0)  # the inverse of the L2 weight; 0 searches for it
+        SEARCH_STEPS: int = setting(8, least=0)
+
     default_recipe = "vit_b16"
+    recipes = Recipes(folder="LinearProbe")  # for all that learn from cached features
     iterative = False
 
-    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: Settings, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
-        self.require(C=0, SEARCH_STEPS=0)
         self.weight = nn.Parameter(torch.zeros(class_count, clip.embed_size))
         self.bias = nn.Parameter(torch.zeros(class_count))
-
-    @classmethod
-    def recipe_file(cls, name: str) -> str:
-        return f"trainers/LinearProbe/{name}.yaml"  # for all that learn from cached features
 
     @classmethod
     def tied_to_classes(cls, settings: Mapping[str, Any]) -> str:

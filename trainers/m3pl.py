@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from yacs.config import CfgNode
 
-from clip_patch.errors import InputError
 from clip_patch.backbone import Backbone
+from clip_patch.errors import InputError
 from clip_patch.vision import ImageStates
-from m3pl import CONFIGS
-from m3pl.methods import Classes, Method, Recipe, Step, Wording, optim, prompts, register
-from m3pl.methods.base import no_terms
+from m3pl.methods import Classes, Method, Part, Recipe, Recipes, Role, Step, Wording, optim, prompts, register, setting
+from m3pl.methods.base import LineageFormat, Passes
 from m3pl.methods.losses import both_ways
-from m3pl.methods.step import Part
+from m3pl.methods.recipes import Protocol, protocols
+from m3pl.support.installation import CONFIGS
 
 
 def draw_pairs(labels: Tensor, pairs: int, generator: torch.Generator) -> Tensor:
@@ -37,36 +37,59 @@ def draw_pairs(labels: Tensor, pairs: int, generator: torch.Generator) -> Tensor
     return drawn
 
 
+def _published(protocol: Protocol, dataset: str, shots: int) -> Recipe | None:
+    if protocol is protocols.CROSS_DATASET:
+        return Recipe("cross_datasets")
+    if protocol is protocols.DOMAIN_GENERALIZATION:
+        return Recipe("vit_b16_p8_c2+2_d3+3_ep50_batch512_dg")
+    # The paper has no few-shot recipe, so base-to-new's stands in.
+    published = CONFIGS / "trainers/M3PL" / f"base2new_{dataset}.yaml"
+    return Recipe(published.stem) if published.exists() else None
+
+
+def _lineage_settings(tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
+    context = tensors.get(prompts.TEXT_KEYS[0])
+    if context is None or context.ndim != 3:
+        return None
+    return prompts.lineage_shapes(tensors) | {"N_PROMPTS": len(context)}
+
+
+def _lineage_views(method: M3PL) -> dict[str, Tensor] | None:
+    if method.settings.SHARED_VISION or not method.settings.MATCHING:
+        return None  # the authors' code would read them as plain pairs
+    return prompts.lineage_layers(method.text, method.vision)
+
+
 @register
 class M3PL(Method):
-    defaults = {
-        "N_PROMPTS": 4,
-        "N_CTX_TEXT": 2,
-        "N_CTX_VISION": 2,
-        "PROMPT_DEPTH_TEXT": 1,
-        "PROMPT_DEPTH_VISION": 1,
-        "LAMBDA": 0.1,
-        "INIT_STD": 0.02,
-        "CTX_INIT": "a photo of a",  # the authors' code defines it and never reads it
-        "PAIRS_PER_IMAGE": 0,  # k of the M passes; 0 is all
+    class Settings(Method.Settings):
+        N_PROMPTS: int = setting(4, least=1, role=Role.SIZE)
+        N_CTX_TEXT: int = setting(2, least=1, role=Role.SIZE)
+        N_CTX_VISION: int = setting(2, least=1, role=Role.SIZE)
+        PROMPT_DEPTH_TEXT: int = setting(1, least=1, role=Role.TEXT_DEPTH)
+        PROMPT_DEPTH_VISION: int = setting(1, least=1, role=Role.VISION_DEPTH)
+        LAMBDA: float = setting(0.1, least=0)
+        INIT_STD: float = setting(0.02, least=0)
+        CTX_INIT: str = "a photo of a"  # the authors' code defines it and never reads it
+        PAIRS_PER_IMAGE: int = setting(0, least=0)  # k of the M passes; 0 is all
         # The ablations of Table 4:
-        "SHARED_VISION": False,
-        "MATCHING": True,
-        "CLASS_COLLISION": True,
-    }
+        SHARED_VISION: bool = False
+        MATCHING: bool = True
+        CLASS_COLLISION: bool = True
+
     is_default = replayable = True
     default_recipe = "base2new_dtd"
+    recipes = Recipes(_published)
+    lineage: ClassVar[LineageFormat | None] = LineageFormat(_lineage_settings, _lineage_views)
     ignored_keys: ClassVar[tuple[str, ...]] = (
         "OPTIM.MOMENTUM", "OPTIM.SGD_NESTEROV", "OPTIM.SGD_DAMPNING", "OPTIM.WARMUP_EPOCH", "TRAINER.M3PL.CTX_INIT",
     )  # fmt: skip
 
-    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: Settings, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
-        self.require(N_PROMPTS=1, N_CTX_TEXT=1, N_CTX_VISION=1, PROMPT_DEPTH_TEXT=1, PROMPT_DEPTH_VISION=1)
-        self.require(LAMBDA=0, INIT_STD=0, PAIRS_PER_IMAGE=0)
         if settings.PAIRS_PER_IMAGE > settings.N_PROMPTS:
             raise InputError(f"TRAINER.M3PL.PAIRS_PER_IMAGE must be at most N_PROMPTS, which is {settings.N_PROMPTS}.")
-        self.passes: int = settings.PAIRS_PER_IMAGE or settings.N_PROMPTS
+        self.pairs_per_image: int = settings.PAIRS_PER_IMAGE or settings.N_PROMPTS
         draw, pairs = partial(prompts.random_prompts, std=settings.INIT_STD), settings.N_PROMPTS
         text = pairs, settings.PROMPT_DEPTH_TEXT, settings.N_CTX_TEXT, clip.text.tower.width
         vision = settings.PROMPT_DEPTH_VISION, settings.N_CTX_VISION, clip.vit.tower.width
@@ -79,21 +102,14 @@ class M3PL(Method):
         return True
 
     @classmethod
-    def recipe(cls, protocol: str, dataset: str, shots: int) -> Recipe:
-        if protocol == "cross_dataset":
-            return Recipe("cross_datasets")
-        if protocol == "domain_generalization":
-            return Recipe("vit_b16_p8_c2+2_d3+3_ep50_batch512_dg")
-        # The paper has no few-shot recipe, so base-to-new's stands in.
-        published = CONFIGS / "trainers/M3PL" / f"base2new_{dataset}.yaml"
-        return Recipe(published.stem if published.exists() else cls.default_recipe)
-
-    @classmethod
     def one_pair(cls, config: Mapping[str, Any]) -> dict[str, Any]:
         alike = ["N_CTX_TEXT", "N_CTX_VISION", "PROMPT_DEPTH_TEXT", "PROMPT_DEPTH_VISION", "PREC"]
         keys = {key: config[f"TRAINER.M3PL.{key}"] for key in alike}
         keys["CTX_INIT"] = config["TRAINER.M3PL.CTX_INIT"] if cls.keeps_phrase else ""
         return {"TRAINER.NAME": "IVLP"} | {f"TRAINER.IVLP.{key}": value for key, value in keys.items()}
+
+    def passes(self, batch: int, *, training: bool) -> Passes:
+        return Passes(2 * self.pairs_per_image, 2 * len(self.text)) if training else Passes(len(self.text), 0)
 
     def text_prompts(self) -> Tensor:
         return self.text
@@ -103,7 +119,7 @@ class M3PL(Method):
 
     def text_features(self, classes: Classes) -> Tensor:
         # Recomputing costs little beside several vision passes, and keeps memory from growing with M.
-        return self.encode_classes(classes, self.text, recompute=self.passes > 1)
+        return self.encode_classes(classes, self.text, recompute=self.pairs_per_image > 1)
 
     def prepare(self, classes: Classes) -> Tensor:
         text = self.text_features(classes)
@@ -112,17 +128,20 @@ class M3PL(Method):
     def draw(self, labels: Tensor, generator: torch.Generator) -> Tensor:
         return draw_pairs(labels, len(self.text), generator)
 
+    def branch(self, drawn: Tensor, generator: torch.Generator) -> int:
+        """The first pair, where a pass is one pair and only some are taken."""
+        samples = self.objectives and self.pairs_per_image < len(self.text)
+        return int(torch.randint(len(self.text), (), generator=generator)) if samples else 0
+
     def train_step(self, step: Step) -> None:
         """Pass s gives image i the pair (r(i) + s) mod M, so pass 0 also yields the contrastive matrix.
 
         r(i) is uniform, so k of the M passes, times M/k, have the expected gradient of all.
-        A plug-in's terms need all images under one pair. A pass then is one pair, and the matrix is taken first.
+        An objective's terms need all images under one pair. A pass then is one pair, and the matrix is taken first.
         """
         pairs, tower, drawn = len(self.text), self.clip.vit, step.drawn
         text = step.hold(self.text_features)
-        extra = self.extra_terms(step, text)
-        by_pair = extra is not no_terms
-        offset = int(torch.randint(pairs, (), generator=step.generator)) if by_pair and self.passes < pairs else 0
+        further, by_pair = self.objective_terms(step, text), bool(self.objectives)
         first = torch.zeros_like(drawn) if by_pair else drawn
         weight = len(step.labels) / step.batch_size  # the authors divide sums by the configured batch size
 
@@ -134,22 +153,24 @@ class M3PL(Method):
 
         def contrast(part: Part, features: Tensor) -> Tensor:
             captions = text.flatten(0, 1).index_select(0, drawn * text.shape[1] + step.labels)
-            return self._contrast(part.among(features, everyone), captions, step.labels)
+            return self._contrast(part.within(features, whole_batch), captions, step.labels)
 
-        everyone = (step.gather if by_pair else step.everyone)(
+        whole_batch = (step.gather if by_pair else step.whole_batch)(
             lambda part: encode(shared(part), drawn[part.rows]), text.shape[-1]
         )
         for part in step.parts():
             hidden = shared(part)
-            for shift in range(offset, offset + self.passes):
+            for shift in range(step.branch, step.branch + self.pairs_per_image):
                 pair = (first[part.rows] + shift) % pairs
                 features = encode(hidden, pair)
-                terms = {"ce": self._matching(features, text, pair, part.labels)} | extra(part, features, shift % pairs)
-                terms = {name: term * (pairs / self.passes) for name, term in terms.items()}
-                if by_pair and everyone is not None:
+                terms = {"ce": self._matching(features, text, pair, part.labels)} | further(
+                    part, features, shift % pairs
+                )
+                terms = {name: term * (pairs / self.pairs_per_image) for name, term in terms.items()}
+                if by_pair and whole_batch is not None:
                     # Each pass states 1/k of the term, and gives it the whole gradient of its own images.
                     own = pairs * (features - features.detach()) * (pair == drawn[part.rows])[:, None]
-                    terms["contrast"] = contrast(part, everyone[part.rows] + own) / self.passes
+                    terms["contrast"] = contrast(part, whole_batch[part.rows] + own) / self.pairs_per_image
                 elif shift == 0:
                     terms["contrast"] = contrast(part, features)
                 part.backward(**{name: weight * term for name, term in terms.items()})
@@ -179,15 +200,3 @@ class M3PL(Method):
             return float(cfg.OPTIM.LR * current / warmup)
         cosine = (1 + math.cos(math.pi * (current - warmup) / max(total - warmup, 1))) / 2
         return float(cfg.SCHEDULER.MIN_LR + cfg.OPTIM.LR * cosine)
-
-    @classmethod
-    def lineage_settings(cls, tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
-        context = tensors.get(prompts.TEXT_KEYS[0])
-        if context is None or context.ndim != 3:
-            return None
-        return prompts.lineage_shapes(tensors) | {"N_PROMPTS": len(context)}
-
-    def lineage_tensors(self) -> dict[str, Tensor]:
-        if self.settings.SHARED_VISION or not self.settings.MATCHING:
-            return super().lineage_tensors()  # the authors' code would read them as plain pairs
-        return prompts.lineage_layers(text=self.text, vision=self.vision)

@@ -2,52 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
-from torch import Tensor
-from yacs.config import CfgNode
 
 from clip_patch.backbone import Backbone
-from m3pl.methods import Method, prompts, register
+from m3pl.methods import prompts, register, setting
 
 from .m3pl import M3PL
 from .promptsrc import Constraints
 
-WEIGHTS = {"TEXT_LOSS_WEIGHT": 25, "IMAGE_LOSS_WEIGHT": 100}
+
+class PairConstraints(Constraints):
+    class Settings(Constraints.Settings):
+        IMAGE_LOSS_WEIGHT: float = setting(100, least=0)
+
+    node = "M3PLSRC"
+    replayable = True
 
 
 @register
-class M3PLSRC(Constraints, M3PL):
-    keeps_phrase = True
+class M3PLSRC(M3PL):
+    node = "M3PL"
+    objective_types = (PairConstraints,)
+    keeps_phrase = replayable = True
+    recipes = M3PL.recipes._replace(folder="M3PL")
+    lineage = None  # the authors' M³PL has no words after its prompts, so neither side could read the other's files
     ignored_keys = tuple(key for key in M3PL.ignored_keys if not key.endswith("CTX_INIT"))
 
-    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: M3PL.Settings, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
         self.to(clip.device)  # where the phrase's embeddings are
         for pair in range(len(self.text)) if settings.CTX_INIT.strip() else ():
             first_layer, self.wording = prompts.deep_text_prompts(clip, settings.CTX_INIT, 1, settings.N_CTX_TEXT)
             with torch.no_grad():
                 self.text[pair, :1] = first_layer
-
-    @classmethod
-    def node(cls) -> str:
-        return M3PL.node()
-
-    @classmethod
-    def config_keys(cls) -> dict[str, Any]:
-        return M3PL.config_keys() | {f"TRAINER.M3PLSRC.{key}": value for key, value in WEIGHTS.items()}
-
-    @classmethod
-    def recipe_file(cls, name: str) -> str:
-        return M3PL.recipe_file(name)
-
-    # The authors' M³PL has no words after its prompts, so neither side could read the other's files.
-
-    @classmethod
-    def lineage_settings(cls, tensors: Mapping[str, Tensor]) -> None:
-        return None
-
-    def lineage_tensors(self) -> dict[str, Tensor]:
-        return Method.lineage_tensors(self)

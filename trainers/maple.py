@@ -8,25 +8,51 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from yacs.config import CfgNode
 
 from clip_patch.backbone import Backbone
-from m3pl.methods import Method, Recipe, prompts, register
+from m3pl.methods import Method, Recipe, Recipes, Role, prompts, register, setting
+from m3pl.methods.base import LineageFormat
+from m3pl.methods.recipes import Protocol
 
 DEEP_TEXT_KEY = "prompt_learner.compound_prompts_text.{}"
 
 
+def _published(protocol: Protocol, dataset: str, shots: int) -> Recipe | None:
+    return Recipe(f"{MaPLe.default_recipe}_cross_datasets") if protocol.transfers else None
+
+
+def _lineage_settings(tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
+    if not {"prompt_learner.ctx", "prompt_learner.proj.weight"} <= set(tensors):
+        return None
+    deep = next(index for index in itertools.count() if DEEP_TEXT_KEY.format(index) not in tensors)
+    return {"N_CTX": len(tensors["prompt_learner.ctx"]), "PROMPT_DEPTH": 1 + deep}
+
+
+def _lineage_views(method: MaPLe) -> dict[str, Tensor]:
+    named = {}
+    for layer, (text, weight, bias) in enumerate(zip(method.text, method.weight, method.bias, strict=True)):
+        projection = f"prompt_learner.compound_prompt_projections.{layer - 1}" if layer else "prompt_learner.proj"
+        named[DEEP_TEXT_KEY.format(layer - 1) if layer else "prompt_learner.ctx"] = text
+        named |= {f"{projection}.weight": weight, f"{projection}.bias": bias}
+    return named
+
+
 @register
 class MaPLe(Method):
-    defaults = {"N_CTX": 2, "PROMPT_DEPTH": 9, "CTX_INIT": "a photo of a"}
+    class Settings(Method.Settings):
+        N_CTX: int = setting(2, least=1, role=Role.SIZE)
+        PROMPT_DEPTH: int = setting(9, least=1, role=Role.DEPTH)
+        CTX_INIT: str = "a photo of a"
+
     folder = "MultiModalPromptLearner"
     keeps_phrase = True
     replayable = True
     default_recipe = "vit_b16_c2_ep5_batch4_2ctx"
+    recipes = Recipes(_published)
+    lineage = LineageFormat(_lineage_settings, _lineage_views)
 
-    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: Settings, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
-        self.require(N_CTX=1, PROMPT_DEPTH=1)
         text, self.wording = prompts.deep_text_prompts(clip, settings.CTX_INIT, settings.PROMPT_DEPTH, settings.N_CTX)
         self.text = nn.Parameter(text)  # (J, n, Dt)
         # The deep layers all start from one draw, and then train separately.
@@ -39,28 +65,8 @@ class MaPLe(Method):
     def prompts_vision(cls, settings: Mapping[str, Any]) -> bool:
         return True
 
-    @classmethod
-    def recipe(cls, protocol: str, dataset: str, shots: int) -> Recipe:
-        transfers = protocol in ("cross_dataset", "domain_generalization")
-        return Recipe(cls.default_recipe + "_cross_datasets" * transfers)
-
     def text_prompts(self) -> Tensor:
         return self.text[None]
 
     def vision_prompts(self) -> Tensor:
         return ((self.weight @ self.text.mT).mT + self.bias[:, None])[None]
-
-    @classmethod
-    def lineage_settings(cls, tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
-        if not {"prompt_learner.ctx", "prompt_learner.proj.weight"} <= set(tensors):
-            return None
-        deep = next(index for index in itertools.count() if DEEP_TEXT_KEY.format(index) not in tensors)
-        return {"N_CTX": len(tensors["prompt_learner.ctx"]), "PROMPT_DEPTH": 1 + deep}
-
-    def lineage_tensors(self) -> dict[str, Tensor]:
-        named = {}
-        for layer, (text, weight, bias) in enumerate(zip(self.text, self.weight, self.bias, strict=True)):
-            projection = f"prompt_learner.compound_prompt_projections.{layer - 1}" if layer else "prompt_learner.proj"
-            named[DEEP_TEXT_KEY.format(layer - 1) if layer else "prompt_learner.ctx"] = text
-            named |= {f"{projection}.weight": weight, f"{projection}.bias": bias}
-        return named

@@ -10,13 +10,27 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from yacs.config import CfgNode
 
-from clip_patch.errors import InputError
 from clip_patch.backbone import Backbone
-from m3pl.methods import Classes, Method, Step, Wording, prompts, register
+from clip_patch.errors import InputError
+from m3pl.methods import Classes, Method, Role, Step, Wording, prompts, register, setting
+from m3pl.methods.base import Passes
+from m3pl.methods.wording import POSITIONS
 
 POSITION_CYCLE = ("end", "middle", "end", "front")  # half at the end, a quarter each elsewhere
+
+
+def _positions(indices: Tensor) -> Tensor:
+    """Where each of these prompts puts the class name, as an index into POSITIONS."""
+    return torch.tensor([POSITIONS.index(name) for name in POSITION_CYCLE])[indices % len(POSITION_CYCLE)]
+
+
+def _by_position(indices: Tensor) -> Tensor:
+    return indices[_positions(indices).argsort(stable=True)]
+
+
+def _counts(indices: Tensor) -> tuple[int, ...]:
+    return tuple(_positions(indices).bincount(minlength=len(POSITIONS)).tolist())
 
 
 def upper_bound(logits: Tensor, labels: Tensor) -> Tensor:
@@ -31,12 +45,17 @@ def upper_bound(logits: Tensor, labels: Tensor) -> Tensor:
 
 @register
 class ProDA(Method):
-    defaults = {"N_PROMPTS": 32, "N_CTX": 16, "PROMPT_BATCH": 4, "LAMBDA": 0.1}
+    class Settings(Method.Settings):
+        N_PROMPTS: int = setting(32, least=2, role=Role.SIZE)
+        N_CTX: int = setting(16, least=1, role=Role.SIZE)
+        PROMPT_BATCH: int = setting(4, least=2)
+        LAMBDA: float = setting(0.1, least=0)
+
+    replayable = True
     default_recipe = "vit_b16"
 
-    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: Settings, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
-        self.require(N_PROMPTS=2, N_CTX=1, PROMPT_BATCH=2, LAMBDA=0)
         if settings.PROMPT_BATCH > settings.N_PROMPTS:
             raise InputError("TRAINER.PRODA.PROMPT_BATCH must be at most TRAINER.PRODA.N_PROMPTS.")
         self.context = nn.Parameter(prompts.random_prompts(settings.N_PROMPTS, settings.N_CTX, clip.text.tower.width))
@@ -46,11 +65,20 @@ class ProDA(Method):
 
     def text_features(self, classes: Classes) -> Tensor:
         """Prediction uses the distribution's mean, which is not normalised again."""
-        return self._sample(classes, range(len(self.context))).mean(0, keepdim=True)
+        every = _by_position(torch.arange(len(self.context)))
+        return self._sample(classes, every.to(self.context.device), _counts(every)).mean(0, keepdim=True)
+
+    def passes(self, batch: int, *, training: bool) -> Passes:
+        return Passes(1, 2 * self.settings.PROMPT_BATCH if training else 0)
+
+    def draw(self, labels: Tensor, generator: torch.Generator) -> Tensor:
+        return _by_position(torch.randperm(len(self.context), generator=generator)[: self.settings.PROMPT_BATCH])
+
+    def branch(self, drawn: Tensor, generator: torch.Generator) -> tuple[int, ...]:
+        return _counts(drawn)
 
     def train_step(self, step: Step) -> None:
-        chosen = torch.randperm(len(self.context), generator=step.generator)[: self.settings.PROMPT_BATCH].tolist()
-        text = step.hold(lambda classes: self._sample(classes, chosen))
+        text = step.hold(lambda classes: self._sample(classes, step.drawn, step.branch))
         for part in step.parts():
             images = self.image_features(part.images).expand(-1, len(text), -1)
             part.backward(
@@ -58,15 +86,13 @@ class ProDA(Method):
                 orthogonality=self.settings.LAMBDA * self._overlap(),
             )
 
-    def _sample(self, classes: Classes, chosen: Sequence[int]) -> Tensor:
-        """Features (K, C, E) under the chosen prompts, ordered by where they put the class name."""
-        by_position: dict[str, list[Tensor]] = {}
-        for index in chosen:
-            by_position.setdefault(POSITION_CYCLE[index % len(POSITION_CYCLE)], []).append(self.context[index])
-        length = self.settings.N_CTX
+    def _sample(self, classes: Classes, chosen: Tensor, counts: Sequence[int]) -> Tensor:
+        """Features (K, C, E) under the chosen prompts, of which ``counts`` put the name in each of POSITIONS."""
+        groups = self.text_prompts().index_select(0, chosen).split(list(counts))
         return torch.cat([
-            self.encode_classes(classes, torch.stack(contexts)[:, None], Wording(length, position=position))
-            for position, contexts in by_position.items()
+            self.encode_classes(classes, contexts, Wording(self.settings.N_CTX, position=position))
+            for position, contexts in zip(POSITIONS, groups, strict=True)
+            if len(contexts)
         ])  # fmt: skip
 
     def _overlap(self) -> Tensor:

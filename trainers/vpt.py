@@ -6,24 +6,33 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from yacs.config import CfgNode
 
 from clip_patch.backbone import Backbone
-from m3pl.data.dataset import DEFAULT_TEMPLATE
-from m3pl.methods import Classes, Method, prompts, register
+from m3pl.methods import Classes, Method, Role, prompts, register, setting
+from m3pl.methods.base import LineageFormat
+
+TEMPLATE = "a photo of a {}."
+
+
+def _lineage_settings(tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
+    found = prompts.lineage_shapes(tensors)
+    return found if found["PROMPT_DEPTH_VISION"] and not found["PROMPT_DEPTH_TEXT"] else None
 
 
 @register
 class VPT(Method):
-    # The authors' code defines CTX_INIT and never reads it.
-    defaults = {"N_CTX_VISION": 2, "PROMPT_DEPTH_VISION": 1, "CTX_INIT": "a photo of a", "N_PROMPTS_VISION": 1}
+    class Settings(Method.Settings):
+        N_CTX_VISION: int = setting(2, least=1, role=Role.SIZE)
+        PROMPT_DEPTH_VISION: int = setting(1, least=1, role=Role.VISION_DEPTH)
+        CTX_INIT: str = "a photo of a"  # the authors' code defines it and never reads it
+        N_PROMPTS_VISION: int = setting(1, choices=(1,))  # only so that files from M³PL's repository load
+
     replayable = True
     default_recipe = "vit_b16_c2_ep5_batch4_4"
+    lineage = LineageFormat(_lineage_settings, lambda method: prompts.lineage_layers(vision=method.vision))
 
-    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
+    def __init__(self, clip: Backbone, settings: Settings, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
-        self.require(N_CTX_VISION=1, PROMPT_DEPTH_VISION=1)
-        prompts.refuse_several(settings, "N_PROMPTS_VISION")
         shape = settings.PROMPT_DEPTH_VISION, settings.N_CTX_VISION, clip.vit.tower.width
         self.vision = nn.Parameter(prompts.random_prompts(*shape))
 
@@ -32,15 +41,7 @@ class VPT(Method):
         return True
 
     def text_features(self, classes: Classes) -> Tensor:
-        return self.frozen_text_features(DEFAULT_TEMPLATE, classes.names)[None]  # on every data set
+        return self.frozen_text_features(TEMPLATE, classes.names)[None]  # on every data set
 
     def vision_prompts(self) -> Tensor:
         return self.vision[None]
-
-    @classmethod
-    def lineage_settings(cls, tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
-        found = prompts.lineage_shapes(tensors)
-        return found if found["PROMPT_DEPTH_VISION"] and not found["PROMPT_DEPTH_TEXT"] else None
-
-    def lineage_tensors(self) -> dict[str, Tensor]:
-        return prompts.lineage_layers(vision=self.vision)

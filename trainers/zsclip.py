@@ -6,17 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from m3pl.methods import Classes, Method, register
+from m3pl.methods import Classes, Method, Recipes, register
 
 
 @register
 class ZeroshotCLIP(Method):
     default_recipe = "vit_b16"
     iterative = learns = False
-
-    @classmethod
-    def recipe_file(cls, name: str) -> str:
-        return f"trainers/CoOp/{name}.yaml"  # the lineage evaluates zero-shot with CoOp's input settings
+    recipes = Recipes(folder="CoOp")  # the lineage evaluates zero-shot with CoOp's input settings
 
 
 @register

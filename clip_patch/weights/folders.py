@@ -43,7 +43,9 @@ def from_folder(folder: Path) -> Weights:
 def from_file(path: Path) -> Weights:
     """The tensors' names say whose layout it is, and so which config counts."""
     state, name, folder = _read_whole(path), str(path), path.parent
-    is_transformers = _TRANSFORMERS_KEY in state or (path.name in TRANSFORMERS_FILES and not _OPENAI_KEYS & state.keys())
+    is_transformers = _TRANSFORMERS_KEY in state or (
+        path.name in TRANSFORMERS_FILES and not _OPENAI_KEYS & state.keys()
+    )
     state, own_config = _converted(state), read_json(folder / OPEN_CLIP_CONFIG)
     if own_config and not is_transformers:
         model = own_config.get("model_cfg", {})

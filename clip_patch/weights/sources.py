@@ -97,7 +97,9 @@ def _from_hub(repository: str) -> Weights:
         if not spec.causal:
             first_of([folders.TOKENIZER_CONFIG])
             first_of(folders.TOKENIZER_FILES)
-        path = first_of(folders.OPEN_CLIP_FILES * (config.name == folders.OPEN_CLIP_CONFIG) + folders.TRANSFORMERS_FILES)
+        path = first_of(
+            folders.OPEN_CLIP_FILES * (config.name == folders.OPEN_CLIP_CONFIG) + folders.TRANSFORMERS_FILES
+        )
         for shard in folders.shard_names(path) if path.name == folders.SHARD_INDEX else ():
             first_of([shard])
     return from_file(path)

@@ -50,7 +50,8 @@ def read_spec(name: str, config: Mapping[str, Any], processor: Mapping[str, Any]
     if kind not in _DEFAULTS:
         raise unsupported(name, f"its config.json has model_type {kind!r}, not 'clip' or 'siglip'")
     vision, text = (
-        dict(zip(_KEYS, values, strict=True)) | (config.get(f"{side}_config_dict") or config.get(f"{side}_config") or {})
+        dict(zip(_KEYS, values, strict=True))
+        | (config.get(f"{side}_config_dict") or config.get(f"{side}_config") or {})
         for side, values in _DEFAULTS[kind].items()
     )
     if not vision.get("vision_use_head", True):

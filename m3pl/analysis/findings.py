@@ -13,12 +13,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from m3pl.storage import csv_lines, write_atomically
+from m3pl.support.storage import csv_lines, write_atomically
 
 STYLE: Any = {"text.parse_math": False, "font.size": 9, "pdf.fonttype": 42, "axes.axisbelow": True}
 
 
-class Unfit(Exception):
+class NotApplicable(Exception):
     """The analysis does not apply. The message is one line that says why."""
 
 

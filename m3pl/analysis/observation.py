@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from m3pl.analysis.subjects import Subject, Target
+from m3pl.analysis.inputs import AnalysedRun, Target
 
 MOST_EMBEDDED, MOST_EMBEDDED_CLASSES = 1000, 10
 
@@ -21,7 +21,7 @@ MOST_EMBEDDED, MOST_EMBEDDED_CLASSES = 1000, 10
 class Observation:
     """R runs, and K members: the pairs of a single run, or else the runs."""
 
-    subjects: Sequence[Subject]
+    subjects: Sequence[AnalysedRun]
     target: Target
     members: list[str]
     labels: NDArray[np.int64]  # (N,)
@@ -44,20 +44,21 @@ class Observation:
 
 
 @torch.no_grad()
-def observe(subjects: Sequence[Subject], target: Target, exports: Sequence[Path] = ()) -> Observation:
+def observe(subjects: Sequence[AnalysedRun], target: Target, exports: Sequence[Path] = ()) -> Observation:
     """With ``exports``, each run's features (N, M, E) also stream into one .npy file."""
     for subject in subjects:
         target.check(subject)
     labels = target.data.part(target.part).labels
     sampled_rows, kept, right = _sample(labels), defaultdict(list), torch.zeros(())
-    prepared = [subject.method.prepare(target.classes) for subject in subjects]
-    streams = [subject.inference(target.data).batches(target.part) for subject in subjects]
+    evaluators = [subject.evaluator(target.data) for subject in subjects]
+    predictors = [own.predictor(subject.method) for own, subject in zip(evaluators, subjects, strict=True)]
+    streams = [own.batches(predictor, target.part) for own, predictor in zip(evaluators, predictors, strict=True)]
     with ExitStack() as stack:
         files = [stack.enter_context(path.open("wb")) for path in exports]
         for batches in zip(*streams, strict=True):
             rows, logits = batches[0][0], []
-            for run, (subject, (_, features)) in enumerate(zip(subjects, batches, strict=True)):
-                logits.append(subject.method.logits(features, prepared[run]).float().cpu())
+            for run, (_, features) in enumerate(batches):
+                logits.append(predictors[run].logits(features).float().cpu())
                 values = features.float().cpu().numpy()
                 kept[f"sampled {run}"].append(values[np.isin(rows, sampled_rows)].reshape(-1, values[0].size))
                 if files and not files[run].tell():

@@ -10,12 +10,12 @@ from pathlib import Path
 import matplotlib
 
 from m3pl.analysis import predictions, representations, transfer, view_bias
-from m3pl.analysis.findings import STYLE, Finding, Unfit
+from m3pl.analysis.findings import STYLE, Finding, NotApplicable
+from m3pl.analysis.inputs import AnalysedRun, Target
 from m3pl.analysis.observation import observe
-from m3pl.analysis.subjects import Subject, Target
-from m3pl.console import say
-from m3pl.experiments.render import page
-from m3pl.storage import write_atomically
+from m3pl.reports.render import page
+from m3pl.support.logs import say
+from m3pl.support.storage import write_atomically
 
 # An analysis is named by its function, and titled by its docstring.
 OF_EACH_TARGET = (
@@ -29,30 +29,32 @@ PAGE_FILE = "index.html"
 
 class Page:
     def __init__(self, folder: Path) -> None:
-        self.folder, self._sections, self._unfit = folder, list[str](), list[str]()
+        self.folder, self._sections, self._left_out = folder, list[str](), list[str]()
 
     def add(self, stem: Path, title: str, analyse: Callable[[], Finding]) -> None:
         with matplotlib.rc_context(STYLE):
             try:
                 finding = analyse()
-            except Unfit as reason:
-                self._unfit.append(f"{stem.as_posix()} does not apply: {reason}.")
-                say(self._unfit[-1])
+            except NotApplicable as reason:
+                self._left_out.append(f"{stem.as_posix()} does not apply: {reason}.")
+                say(self._left_out[-1])
                 return
             self._sections.append(finding.save(self.folder / stem, title))
         say(f"{stem.as_posix()}: {finding.summary}")
 
     def write(self, opening: str) -> bool:
         """Returns whether any analysis applied."""
-        unfit = "".join(f"<p>{html.escape(line)}</p>" for line in self._unfit)
-        body = f"<p>{html.escape(opening)}</p>{''.join(self._sections)}{unfit and '<h2>Left out</h2>'}{unfit}"
+        left_out = "".join(f"<p>{html.escape(line)}</p>" for line in self._left_out)
+        body = f"<p>{html.escape(opening)}</p>{''.join(self._sections)}{left_out and '<h2>Left out</h2>'}{left_out}"
         if self._sections:
             write_atomically(self.folder / PAGE_FILE, page("m3pl analysis", body))
             say(f"Wrote {self.folder / PAGE_FILE}, and beside it each analysis as CSV, PNG and PDF")
         return bool(self._sections)
 
 
-def analyse_runs(subjects: Sequence[Subject], targets: Sequence[Target], names: Collection[str], folder: Path) -> bool:
+def analyse_runs(
+    subjects: Sequence[AnalysedRun], targets: Sequence[Target], names: Collection[str], folder: Path
+) -> bool:
     result, observations = Page(folder), []
     for number, target in enumerate(targets, 1):
         own = Path(f"{number}-{target.name}" if len(targets) > 1 else "")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from m3pl.analysis.findings import Finding, Unfit, canvas, short
+from m3pl.analysis.findings import Finding, NotApplicable, canvas, short
 from m3pl.analysis.observation import Observation
 from m3pl.data.images import read_image
 from m3pl.evaluation.calibration import BINS, reliability
@@ -68,7 +68,7 @@ def gallery(seen: Observation) -> Finding:
     """The most confident mistakes"""
     wrong = np.flatnonzero(seen.predictions[:, 0] != seen.labels)
     if not len(wrong):
-        raise Unfit(f"{seen.subjects[0].label} makes no mistake on {seen.target.name}")
+        raise NotApplicable(f"{seen.subjects[0].label} makes no mistake on {seen.target.name}")
     worst = wrong[np.argsort(-seen.confidence[wrong, 0], kind="stable")][: GALLERY_COLUMNS * GALLERY_ROWS]
     lines = -(-len(worst) // GALLERY_COLUMNS)
     figure, axes = canvas(1.45 * GALLERY_COLUMNS, 1.65 * lines, lines, GALLERY_COLUMNS)

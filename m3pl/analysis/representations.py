@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from m3pl.analysis.findings import Finding, Unfit, canvas, short
+from m3pl.analysis.findings import Finding, NotApplicable, canvas, short
 from m3pl.analysis.observation import Observation
 
 NEAREST, MOST_LISTED, FEWEST_EMBEDDED = 5, 24, 5
@@ -19,12 +19,12 @@ def tsne(seen: Observation) -> Finding:
 
     labels, count = seen.labels[seen.sampled_rows], len(seen.subjects)
     if len(labels) < FEWEST_EMBEDDED:
-        raise Unfit(f"it needs at least {FEWEST_EMBEDDED} images")
+        raise NotApplicable(f"it needs at least {FEWEST_EMBEDDED} images")
     figure, (axes,) = canvas(1.6 + 3.6 * count, 3.7, 1, count)
     rows: list[Sequence[object]] = [["run", "path", "class", "x", "y"]]
     for axis, subject, features in zip(axes, seen.subjects, seen.sampled, strict=True):
         if not features.std(0).any():
-            raise Unfit("all the images have the same features")
+            raise NotApplicable("all the images have the same features")
         points = TSNE(perplexity=min(30, len(labels) / 3), random_state=0).fit_transform(features)
         for label in np.unique(labels):
             axis.scatter(*points[labels == label].T, s=7, label=short(seen.names[label]))
@@ -49,14 +49,16 @@ def words(observations: Sequence[Observation]) -> Finding:
             for place, vector in enumerate(
                 torch.cat([_nearest(some, subject.method.clip.text.table) for some in context.split(256)])
             ):
-                found = [(subject.method.clip.tokenizer.decode([int(token)]), float(distance)) for distance, token in vector]
+                found = [
+                    (subject.method.clip.tokenizer.decode([int(token)]), float(distance)) for distance, token in vector
+                ]
                 rows += [[subject.label, pair + 1, place + 1, rank, *each] for rank, each in enumerate(found, 1)]
                 cells = (f"{short(ascii(word)[1:-1], 14)} {distance:.2f}" for word, distance in found)
                 lines.append(
                     [f"{subject.label}, " + f"pair {pair + 1}, " * (len(prompts) > 1) + f"v{place + 1}", *cells]
                 )
     if not rows:
-        raise Unfit("there are no learnt text prompts")
+        raise NotApplicable("there are no learnt text prompts")
     shown = lines[:MOST_LISTED]
     figure, ((axis,),) = canvas(9, 0.2 + 0.24 * (len(shown) + 1))
     titles = ["Vector", *(f"{rank}." for rank in range(1, NEAREST + 1))]

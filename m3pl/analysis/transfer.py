@@ -13,22 +13,22 @@ import numpy as np
 import torch
 from scipy import stats
 from torch.nn import functional as F
-from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from m3pl import CONFIGS
-from m3pl.analysis.findings import Finding, Unfit, canvas
+from m3pl.analysis.findings import Finding, NotApplicable, canvas
+from m3pl.analysis.inputs import AnalysedRun
 from m3pl.analysis.observation import Observation
-from m3pl.analysis.subjects import Subject
-from m3pl.config.defaults import TRAINER, all_defaults, flatten, to_node
+from m3pl.config.defaults import DEFAULT_TEMPLATE, TRAINER, flatten, to_node
 from m3pl.config.parsing import load_yaml
-from m3pl.data.dataset import DEFAULT_TEMPLATE, Splits
+from m3pl.config.protocols import USUAL_SHOTS
+from m3pl.data.dataset import Splits
 from m3pl.data.load import load_data
-from m3pl.engine.build import build_method
-from m3pl.experiments.plots import MARKERS
-from m3pl.experiments.protocols import USUAL_SHOTS
 from m3pl.methods import Method
-from m3pl.storage import read_text
+from m3pl.methods.building import build_method
+from m3pl.methods.registry import all_defaults
+from m3pl.reports.plots import MARKERS
+from m3pl.support.installation import CONFIGS
+from m3pl.support.storage import read_text
 
 PAPER_TABLE = Path(__file__).with_name("published_table13.csv")
 FEWEST_POINTS = 4  # three coefficients, and one degree of freedom for their errors
@@ -98,7 +98,7 @@ def transfer(observations: Sequence[Observation]) -> Finding:
     origin = trained["DATASET.PATH"] or trained["DATASET.NAME"]
     others = [seen for seen in observations if (seen.target.cfg.DATASET.PATH or seen.target.cfg.DATASET.NAME) != origin]
     if not origin or not (targets := [seen for seen in others if len(seen.target.data.train)]):
-        raise Unfit(
+        raise NotApplicable(
             "it needs other data sets than the run's own, with training images for a probe; name them with --on"
         )
     changes = {"DATASET.ROOT": targets[0].target.cfg.DATASET.ROOT, "DATASET.UNLABELLED": "", "TEST.NO_TEST": True}
@@ -116,31 +116,32 @@ def transfer(observations: Sequence[Observation]) -> Finding:
     return explain(points, details)
 
 
-def _measure(subject: Subject, seen: Observation, source: Splits) -> dict[str, float]:
+def _measure(subject: AnalysedRun, seen: Observation, source: Splits) -> dict[str, float]:
     clip, target, classes = subject.classifier.clip, seen.target, seen.target.classes
     shots = load_data(to_node(flatten(target.cfg) | {"DATASET.NUM_SHOTS": USUAL_SHOTS}), trains=False)
     settings = (
         all_defaults() | flatten(subject.classifier.cfg) | {TRAINER: load_yaml(CONFIGS / "analysis.yaml")["probe"]}
     )
-    probe, plain = build_method(to_node(settings), clip, len(classes)), Method(clip, CfgNode(), len(classes))
-    features = subject.inference(shots).frozen_features
+    probe = build_method(to_node(settings), clip, len(classes))
+    features = subject.evaluator(shots).frozen_features
     has_val = len(shots.val) and not shots.val_is_test and target.part != "val"
     probe.fit(classes, partial(features, "train"), partial(features, "val") if has_val else None)
 
-    def accuracy(method: Method) -> float:
-        return subject.inference(target.data, method).scores(target.part, classes).accuracy()
+    def accuracy(method: Method | None) -> float:
+        evaluator = subject.evaluator(target.data)
+        return evaluator.scores(evaluator.predictor(method), target.part).accuracy()
 
     def class_means(data: Splits, part: str) -> torch.Tensor:
-        images = subject.inference(data).frozen_features(part)
+        images = subject.evaluator(data).frozen_features(part)
         unit = F.normalize(images.features, dim=-1)
         sums = unit.new_zeros(len(data.classnames), unit.shape[1]).index_add(0, images.labels, unit)
         return F.normalize(sums[images.labels.unique()], dim=-1)
 
     source_text, target_text = (
-        plain.frozen_text_features(DEFAULT_TEMPLATE, data.classnames) for data in (source, shots)
+        probe.frozen_text_features(DEFAULT_TEMPLATE, data.classnames) for data in (source, shots)
     )
     return {
-        "zero_shot": accuracy(plain),
+        "zero_shot": accuracy(None),
         "linear_probe": accuracy(probe),
         # The paper takes the least similar two classes.
         "visual_similarity": float((class_means(target.data, target.part) @ class_means(source, "train").T).min()),

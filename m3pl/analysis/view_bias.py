@@ -12,7 +12,7 @@ from scipy.stats import entropy
 
 from clip_patch.edits import of_pairs, pair_count
 from clip_patch.vision import VisionTransformer
-from m3pl.analysis.findings import Finding, Unfit, canvas, short
+from m3pl.analysis.findings import Finding, NotApplicable, canvas, short
 from m3pl.analysis.observation import Observation
 from m3pl.data.images import read_image
 
@@ -25,7 +25,7 @@ def mistake_shares(seen: Observation) -> dict[str, NDArray[np.float64]]:
     wrong = {name: own[own != seen.labels] for name, own in zip(seen.members, seen.by_member.T, strict=True)}
     shares = {name: np.bincount(own, minlength=len(seen.names)) / len(own) for name, own in wrong.items() if len(own)}
     if len(shares) < 2:
-        raise Unfit(f"fewer than two of them make a mistake on {seen.target.name}")
+        raise NotApplicable(f"fewer than two of them make a mistake on {seen.target.name}")
     return shares
 
 
@@ -60,7 +60,7 @@ def mistakes(seen: Observation) -> Finding:
 def divergence(observations: Sequence[Observation]) -> Finding:
     """Divergence of mistakes, by data set"""
     if len(observations) < 2:
-        raise Unfit("it compares data sets; name two or more with --on, the reference first")
+        raise NotApplicable("it compares data sets; name two or more with --on, the reference first")
     names = [seen.target.name for seen in observations]
     values = [mean_divergence(list(mistake_shares(seen).values())) for seen in observations]
     relative = [value / values[0] if values[0] else None for value in values]
@@ -106,7 +106,7 @@ def attention(seen: Observation) -> Finding:
     for subject in seen.subjects:
         tower, edits = subject.classifier.clip.vision, subject.method.vision_edits()
         if not isinstance(tower, VisionTransformer) or not edits:
-            raise Unfit(f"{subject.label} has no vision prompts, so it looks where the frozen model does")
+            raise NotApplicable(f"{subject.label} has no vision prompts, so it looks where the frozen model does")
         pixels = subject.classifier.preprocess(images)
         hidden = tower.shared(pixels, edits)
         maps["CLIP" if tower.class_token is not None else "SigLIP"] = tower.attention(hidden, {}).cpu().numpy()
@@ -114,7 +114,7 @@ def attention(seen: Observation) -> Finding:
             name = f"pair {pair + 1}" if pair_count(edits) > 1 else ""
             name = f"{subject.label}\n{name}" if len(seen.subjects) > 1 or not name else name
             maps[name.strip()] = tower.attention(hidden, of_pairs(edits, slice(pair, pair + 1))).cpu().numpy()
-    normalise, shown = subject.classifier.normalise, list(maps)[: 1 + MOST_MAPS]
+    normalise, shown = subject.classifier.predictor.normalise, list(maps)[: 1 + MOST_MAPS]
     pictures = (pixels * normalise.std + normalise.mean).clamp(0, 1).permute(0, 2, 3, 1).cpu().numpy()
     figure, axes = canvas(0.4 + 1.05 * (1 + len(shown)), 0.4 + 1.05 * len(rows), len(rows), 1 + len(shown))
     for line, (row, picture) in enumerate(zip(rows, pictures, strict=True)):
@@ -138,4 +138,4 @@ def attention(seen: Observation) -> Finding:
 
 def _need_members(seen: Observation) -> None:
     if len(seen.members) < 2:
-        raise Unfit(f"{seen.subjects[0].label} has one set of prompts; name several runs to compare them")
+        raise NotApplicable(f"{seen.subjects[0].label} has one set of prompts; name several runs to compare them")

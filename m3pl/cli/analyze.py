@@ -21,13 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--regress", metavar="CSV", help="only Appendix D's regression, on a table or on 'paper'")
     parser.add_argument("--output-dir", type=Path, help="default: RUN/analysis for one run, else ./analysis")
     add_root(parser)
-    parser.add_argument("--backbone", help="where CLIP's weights are, if they have moved")
+    parser.add_argument("--backbone", help="where the backbone's weights are, if they have moved")
     parser.add_argument("--device", help="default: the best one present")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from m3pl.analysis import page, transfer
-    from m3pl.analysis.subjects import Subject, Target
+    from m3pl.analysis.inputs import AnalysedRun, Target
 
     runs: list[Path] = arguments.runs
     if bool(runs) == bool(arguments.regress):
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     if unknown := set(names) - set(page.NAMES):
         raise unknown_name("analysis", min(unknown), page.NAMES)
     subjects = [
-        Subject.load(path, f" (run {number})" * (len(runs) > 1), arguments.backbone, arguments.device)
+        AnalysedRun.load(path, f" (run {number})" * (len(runs) > 1), arguments.backbone, arguments.device)
         for number, path in enumerate(runs, 1)
     ]
     targets = [Target.load(subjects[0], name, arguments.root, arguments.split) for name in arguments.on or [""]]

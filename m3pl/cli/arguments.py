@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from clip_patch.errors import InputError
 
 if TYPE_CHECKING:
-    from m3pl.classifier import Classifier
+    from m3pl.api.classifier import Classifier
 
 
 def listed(words: list[str] | None) -> list[str]:
@@ -31,12 +31,19 @@ def add_root(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_imports(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--import", dest="imports", action="append", default=[], metavar="MODULE",
+        help="a module or .py file that registers a method, a data set or a Dassl trainer",
+    )  # fmt: skip
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", help="a run's folder, or a checkpoint file")
     parser.add_argument(
         "--classes", nargs="+", metavar="NAME", help="other class names, or one file with a name a line"
     )
-    parser.add_argument("--backbone", help="where CLIP's weights are, if they have moved")
+    parser.add_argument("--backbone", help="where the backbone's weights are, if they have moved")
 
 
 def class_names(words: list[str]) -> list[str]:
@@ -53,11 +60,9 @@ def class_names(words: list[str]) -> list[str]:
 
 
 def load_model(arguments: argparse.Namespace, device: str | None, precision: str | None) -> Classifier:
-    from m3pl.classifier import load
-    from m3pl.engine.device import keep_freed_memory
+    from m3pl.api.classifier import load
 
     names = arguments.classes and class_names(arguments.classes)
     if names is not None and len(names) < 2:
         raise InputError("--classes needs at least two names, or a file with one name a line.")
-    keep_freed_memory()
     return load(arguments.run, names, arguments.backbone, device, precision)

@@ -17,9 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from m3pl.console import listing
+    from m3pl.data.dataset import DATASETS, dataset_by_config
     from m3pl.data.prepare import check, prepare
-    from m3pl.registry import DATASETS, dataset_by_config
+    from m3pl.support.logs import listing
 
     names = listed(arguments.names)
     if not names and arguments.action == "prepare":

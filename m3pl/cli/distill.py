@@ -5,14 +5,15 @@ from __future__ import annotations
 import argparse
 
 from clip_patch.errors import InputError
-from m3pl.cli import train
+from m3pl.api.request import RunRequest
 from m3pl.cli.arguments import class_names
+from m3pl.cli.train import FLAGS
 
 _AS_IN_TRAIN = {
     "--data": "images to distil on, if not the run's own",
     "--dataset-config-file": "the same, for a registered data set",
     "--root": "folder of the benchmarks, if it has moved",
-    "--backbone": "where CLIP's weights are, if they have moved",
+    "--backbone": "where the backbone's weights are, if they have moved",
 }
 
 
@@ -27,14 +28,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from m3pl.api.train import train
+    from m3pl.config.parsing import pair_up
+
     if not arguments.run:
         raise InputError("RUN is empty. Give a run's folder, or a checkpoint file.")
-    given = {flag: getattr(arguments, flag[2:].replace("-", "_")) for flag in ("--output-dir", *_AS_IN_TRAIN)}
-    keys = {
-        "DISTILL.TEACHER": arguments.run,
-        "DISTILL.CLASSES": arguments.classes and class_names(arguments.classes),
-        "DATASET.UNLABELLED": arguments.unlabelled,
-    }
-    flags = [f"{flag}={value}" for flag, value in given.items() if value]
-    pairs = [word for key, value in keys.items() if value is not None for word in (key, repr(value))]
-    train.run(train.parse([*flags, *pairs, *arguments.opts]))
+    flags = [flag for flag in ("--output-dir", *_AS_IN_TRAIN) if flag in FLAGS]
+    given = {FLAGS[flag][0]: getattr(arguments, flag[2:].replace("-", "_")) for flag in flags}
+    given["DISTILL.TEACHER"], given["DATASET.UNLABELLED"] = arguments.run, arguments.unlabelled
+    if arguments.classes:  # as literals, or a name in quotes would lose them
+        given["DISTILL.CLASSES"] = [repr(name) for name in class_names(arguments.classes)]
+    settings = {key: value for key, value in given.items() if value}
+    train(
+        RunRequest(
+            arguments.dataset_config_file or "", "", settings, pair_up(arguments.opts), imports=arguments.imports
+        )
+    )

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from m3pl import export
+    from m3pl.api import export
 
     path: Path = arguments.output
     form = arguments.format or ("onnx" if path.suffix == ".onnx" else "lineage" if ".pth" in path.name else "prompts")

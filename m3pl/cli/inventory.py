@@ -13,8 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from clip_patch.weights.sources import NAMES
-    from m3pl import CONFIGS
-    from m3pl.registry import DATASETS, METHODS
+    from m3pl.data.dataset import DATASETS
+    from m3pl.methods.registry import METHODS
+    from m3pl.support.installation import CONFIGS
 
     lines = {
         "trainers": [
@@ -24,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
                 for name, selector in METHODS.selectors.items()
             ),
         ],
-        "datasets": [f"{dataset.config:18}{name}" for name, dataset in DATASETS.all().items()],
+        "datasets": [f"{dataset.config:20}{name}" for name, dataset in DATASETS.all().items()],
         "backbones": [
             *NAMES,
             "MODEL:TAG or MODEL:FILE, for an open_clip model",

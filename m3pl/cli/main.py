@@ -6,9 +6,10 @@ import io
 import sys
 from collections.abc import Sequence
 
-from m3pl import __version__
-from m3pl.cli import analyze, data, demo, distill, export, inventory, predict, report, reproduce, train
-from m3pl.cli.failures import Parser, reported
+from m3pl.cli import analyze, data, demo, distill, export, inventory, predict, report, reproduce, train, verify
+from m3pl.cli.arguments import add_imports
+from m3pl.cli.process import Parser, keep_freed_memory, messages_on, reported
+from m3pl.support.installation import VERSION
 
 COMMANDS = {
     "demo": demo,
@@ -20,16 +21,20 @@ COMMANDS = {
     "report": report,
     "analyze": analyze,
     "distill": distill,
+    "verify": verify,
     "list": inventory,
 }
+PRINT_DATA = ("predict", "report", "list")  # their standard output holds nothing else
 
 
 def build_parser() -> Parser:
-    parser = Parser(prog="m3pl", description="Prompt learning for CLIP. Start with `m3pl demo`.")
-    parser.add_argument("--version", action="version", version=f"m3pl {__version__}")
+    parser = Parser(prog="m3pl", description="Prompt learning for CLIP and SigLIP. Start with `m3pl demo`.")
+    parser.add_argument("--version", action="version", version=f"m3pl {VERSION}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        add_imports(command)
     return parser
 
 
@@ -38,4 +43,11 @@ def main(words: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a class name must not fail on a narrow terminal
     with reported():
         arguments = build_parser().parse_args(words)
-        COMMANDS[arguments.command].run(arguments)
+        from m3pl.api.plugins import import_modules
+        from m3pl.support.processes import launched_rank
+
+        keep_freed_memory()
+        stream = sys.stderr if arguments.command in PRINT_DATA else sys.stdout
+        with messages_on(stream if launched_rank() == 0 else None):
+            import_modules(arguments.imports)
+            COMMANDS[arguments.command].run(arguments)

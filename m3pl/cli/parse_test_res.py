@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from clip_patch.errors import InputError
-from m3pl.cli.failures import Parser, reported
-from m3pl.experiments.layout import LOG_FILE
-from m3pl.experiments.lineage_logs import FINISH_MARKS, RESULT_MARKS, logged_value
+from m3pl.cli.process import Parser, reported
+from m3pl.runs.files import LOG_FILE
+from m3pl.runs.lineage_logs import FINISH_MARKS, RESULT_MARKS, logged_value
 
 
 def main(words: Sequence[str] | None = None) -> None:

@@ -16,7 +16,7 @@ from m3pl.cli.arguments import add_model, load_model
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from m3pl.classifier import Classifier
+    from m3pl.api.classifier import Classifier
 
 Prediction = tuple[Path, list[tuple[str, float]]]
 
@@ -99,7 +99,7 @@ def _predictions(
     """A batch at a time, so that memory does not grow with the number of images."""
     import torch
 
-    from m3pl.classifier import BATCH_SIZE
+    from m3pl.api.classifier import BATCH_SIZE
 
     while batch := list(itertools.islice(files, BATCH_SIZE)):
         if pixels := _readable(classifier, batch, unreadable):
@@ -115,7 +115,7 @@ def _table(predictions: Iterable[Prediction], width: int) -> Iterator[str]:
 
 
 def _csv(predictions: Iterable[Prediction]) -> Iterator[str]:
-    from m3pl.storage import csv_lines
+    from m3pl.support.storage import csv_lines
 
     yield csv_lines([("path", "rank", "class", "probability")])
     for path, ranked in predictions:

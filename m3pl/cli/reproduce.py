@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from clip_patch.errors import InputError, unknown_name
+from m3pl.api.request import RunRequest
 from m3pl.cli.arguments import add_root, counts, listed
-from m3pl.experiments.layout import PROTOCOLS
+from m3pl.cli.process import set_up_worker
+from m3pl.cli.train import command_line
+from m3pl.config.protocols import ABLATION, PROTOCOLS
 
 if TYPE_CHECKING:
     from m3pl.experiments.runs import Run
@@ -38,33 +40,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--backbone", help="instead of the recipes' own")
     parser.add_argument(
-        "--import",
-        dest="imports",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="a module that registers a method or data set",
-    )
-    parser.add_argument(
         "--opts", nargs=argparse.REMAINDER, default=[], help="KEY VALUE pairs for every run; they come last"
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from m3pl.engine.plugins import import_modules
     from m3pl.experiments import sweep
 
-    import_modules(arguments.imports)
     chains = _plan(arguments)
     if arguments.dry_run:
         _show([run for chain in chains for run in chain], arguments.root)
         return
     if arguments.slurm:
         failures = sweep.run_as_jobs(
-            chains, arguments.slurm, _slurm_settings(arguments.slurm_option), arguments.output_dir / ".slurm"
+            chains,
+            arguments.slurm,
+            _slurm_settings(arguments.slurm_option),
+            arguments.output_dir / ".slurm",
+            set_up_worker,
         )
     elif arguments.devices:
-        failures = sweep.run_on_devices(chains, listed(arguments.devices))
+        failures = sweep.run_on_devices(chains, listed(arguments.devices), set_up_worker)
     else:
         failures = sweep.run_here(chains)
     _summarise([run for chain in chains for run in chain], counts(arguments.seeds, "--seeds", 0))
@@ -74,52 +70,49 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> list[list[Run]]:
-    from m3pl.config.defaults import all_defaults
-    from m3pl.config.parsing import read_pairs
-    from m3pl.experiments.ablation import ABLATION, ablation_chains
-    from m3pl.experiments.protocols import Study
-    from m3pl.registry import METHODS
+    from m3pl.api.plugins import schema_for
+    from m3pl.config.parsing import pair_up, read_overrides
+    from m3pl.experiments.ablation import ablation_chains
+    from m3pl.experiments.study import Study
+    from m3pl.methods.registry import METHODS
 
-    protocol = arguments.protocol.replace("-", "_")
-    protocol = _SPELLINGS.get(protocol, protocol)
-    if protocol not in PROTOCOLS:
+    name = arguments.protocol.replace("-", "_")
+    if (protocol := PROTOCOLS.get(_SPELLINGS.get(name, name))) is None:
         raise unknown_name("protocol", arguments.protocol, PROTOCOLS)
     methods = METHODS.all()
-    usual = [name for name, method in methods.items() if not method.learns][:1]
-    usual += [name for name, method in methods.items() if vars(method).get("is_default")]
-    trainers = listed(arguments.trainers) or usual
-    read_pairs(arguments.opts, all_defaults())  # a misspelt key would fail every run
-    flags = [word for module in arguments.imports for word in ("--import", module)]
-    flags += ["--backbone", arguments.backbone] if arguments.backbone else []
+    trainers = listed(arguments.trainers) or [METHODS.zero_shot(), METHODS.default()]
+    given = {"DATASET.ROOT": arguments.root, "MODEL.BACKBONE.NAME": arguments.backbone}
+    settings = {key: value for key, value in given.items() if value}
+    asked = RunRequest(settings=settings, overrides=pair_up(arguments.opts), imports=tuple(arguments.imports))
+    read_overrides(asked.overrides, schema_for(asked))  # a misspelt key would fail every run
     study = Study(
         protocol,
         arguments.suite,
         list(methods) if trainers == ["all"] else trainers,
         counts(arguments.seeds, "--seeds", 0),
         arguments.output_dir,
-        arguments.root,
         listed(arguments.datasets),
         counts(arguments.shots, "--shots", 1),
         arguments.source,
         arguments.recipe,
-        (*flags, *arguments.opts),
+        asked,
     )
-    if protocol == ABLATION and arguments.trainers:
+    if protocol is ABLATION and arguments.trainers:
         raise InputError("The ablations choose their own trainers. Choose among them with --presets.")
-    if protocol != ABLATION and arguments.presets:
+    if protocol is not ABLATION and arguments.presets:
         raise InputError("--presets goes with `m3pl reproduce ablation`.")
-    return ablation_chains(study, listed(arguments.presets)) if protocol == ABLATION else study.chains()
+    return ablation_chains(study, listed(arguments.presets)) if protocol is ABLATION else study.chains()
 
 
 def _show(runs: list[Run], root: str) -> None:
-    from m3pl.experiments.layout import CONFIG_FILE
-    from m3pl.registry import dataset_by_config
+    from m3pl.data.dataset import dataset_by_config
+    from m3pl.runs.files import CONFIG_FILE
 
     for run in runs:
         state = "finished" if run.has_result else "to resume" if (run.folder / CONFIG_FILE).exists() else "to run"
-        print(f"# {state}\nm3pl train {shlex.join(run.arguments())}")
+        print(f"# {state}\n{command_line(run.request())}")
     print(f"# {len(runs)} runs, of which {sum(run.has_result for run in runs)} are finished")
-    for name in dict.fromkeys(run.place.dataset for run in runs):
+    for name in dict.fromkeys(run.location.dataset for run in runs):
         try:
             dataset_by_config(name)(root).read()
         except InputError as error:
@@ -127,9 +120,9 @@ def _show(runs: list[Run], root: str) -> None:
 
 
 def _summarise(runs: list[Run], seeds: list[int]) -> None:
-    from m3pl.experiments.ablation import all_tables
-    from m3pl.experiments.records import find_records
-    from m3pl.experiments.render import render
+    from m3pl.reports.ablation import all_tables
+    from m3pl.reports.records import find_records
+    from m3pl.reports.render import render
 
     records, notes = find_records([run.folder for run in runs if run.folder.exists()])
     if any(record.accuracy is not None for record in records):

@@ -1,4 +1,4 @@
-"""Every config key, with its default. Inside the project a config is flat: ``{"OPTIM.LR": 0.002}``."""
+"""Every key that is no method's own. Inside the project a config is flat: ``{"OPTIM.LR": 0.002}``."""
 
 from __future__ import annotations
 
@@ -7,23 +7,27 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from m3pl.registry import METHODS
+from m3pl.config.settings import Setting, as_schema
 
 Flat = dict[str, Any]
 
 BACKBONE = "MODEL.BACKBONE.NAME"
 TRAINER = "TRAINER.NAME"
+TEACHER = "DISTILL.TEACHER"
+UNLABELLED = "DATASET.UNLABELLED"
+TEST_SHOTS = "DATASET.TEST_SHOTS"
+DEFAULT_TEMPLATE = "a photo of a {}."
 
 # Dassl's keys, with Dassl's defaults. Those that describe the input follow the backbone unless set.
 LINEAGE: Flat = {
     "OUTPUT_DIR": "./output",
     "RESUME": "",
-    "SEED": -1,
+    "SEED": Setting(-1, most=2**32 - 1),
     "USE_CUDA": True,
     "VERBOSE": True,
     "VERSION": 1,
     "INPUT.SIZE": (224, 224),
-    "INPUT.INTERPOLATION": "bicubic",
+    "INPUT.INTERPOLATION": Setting("bicubic", choices=("bicubic", "bilinear", "nearest")),
     "INPUT.PIXEL_MEAN": [0.48145466, 0.4578275, 0.40821073],
     "INPUT.PIXEL_STD": [0.26862954, 0.26130258, 0.27577711],
     "INPUT.TRANSFORMS": ("normalize",),
@@ -45,45 +49,45 @@ LINEAGE: Flat = {
     "DATASET.ROOT": "",
     "DATASET.NAME": "",
     "DATASET.NUM_SHOTS": -1,
-    "DATASET.VAL_PERCENT": 0.1,
+    "DATASET.VAL_PERCENT": Setting(0.1, least=0),
     "DATASET.SOURCE_DOMAINS": (),
     "DATASET.TARGET_DOMAINS": (),
-    "DATALOADER.NUM_WORKERS": 4,
+    "DATALOADER.NUM_WORKERS": Setting(4, least=0),
     "DATALOADER.TRAIN_X.SAMPLER": "RandomSampler",
-    "DATALOADER.TRAIN_X.BATCH_SIZE": 32,
+    "DATALOADER.TRAIN_X.BATCH_SIZE": Setting(32, least=1),
     "DATALOADER.TRAIN_X.N_DOMAIN": 0,
     "DATALOADER.TRAIN_X.N_INS": 16,
     "DATALOADER.TRAIN_U.SAME_AS_X": True,
     "DATALOADER.TRAIN_U.BATCH_SIZE": 32,
-    "DATALOADER.TEST.BATCH_SIZE": 32,
+    "DATALOADER.TEST.BATCH_SIZE": Setting(32, least=1),
     BACKBONE: "ViT-B/16",
     "MODEL.INIT_WEIGHTS": "",
-    "OPTIM.NAME": "adam",
-    "OPTIM.LR": 0.0003,
-    "OPTIM.MAX_EPOCH": 10,
-    "OPTIM.WEIGHT_DECAY": 5e-4,
-    "OPTIM.MOMENTUM": 0.9,
-    "OPTIM.SGD_DAMPNING": 0,
+    "OPTIM.NAME": Setting("adam", choices=("sgd", "adam", "amsgrad", "adamw", "radam", "rmsprop")),
+    "OPTIM.LR": Setting(0.0003, least=0),
+    "OPTIM.MAX_EPOCH": Setting(10, least=1),
+    "OPTIM.WEIGHT_DECAY": Setting(5e-4, least=0),
+    "OPTIM.MOMENTUM": Setting(0.9, least=0),
+    "OPTIM.SGD_DAMPNING": Setting(0, fractional=True),
     "OPTIM.SGD_NESTEROV": False,
     "OPTIM.ADAM_BETA1": 0.9,
     "OPTIM.ADAM_BETA2": 0.999,
     "OPTIM.RMSPROP_ALPHA": 0.99,
     "OPTIM.NEW_LAYERS": (),
     "OPTIM.BASE_LR_MULT": 0.1,
-    "OPTIM.LR_SCHEDULER": "single_step",
+    "OPTIM.LR_SCHEDULER": Setting("single_step", choices=("cosine", "single_step", "multi_step")),
     "OPTIM.STEPSIZE": (-1,),
     "OPTIM.GAMMA": 0.1,
     "OPTIM.WARMUP_EPOCH": -1,
-    "OPTIM.WARMUP_TYPE": "linear",
-    "OPTIM.WARMUP_CONS_LR": 1e-5,
-    "OPTIM.WARMUP_MIN_LR": 1e-5,
+    "OPTIM.WARMUP_TYPE": Setting("linear", choices=("constant", "linear")),
+    "OPTIM.WARMUP_CONS_LR": Setting(1e-5, least=0),
+    "OPTIM.WARMUP_MIN_LR": Setting(1e-5, least=0),
     "OPTIM.WARMUP_RECOUNT": True,
-    "TRAIN.PRINT_FREQ": 10,
+    "TRAIN.PRINT_FREQ": Setting(10, least=1),
     "TRAIN.CHECKPOINT_FREQ": 0,
     "TRAIN.COUNT_ITER": "train_x",
     "TEST.EVALUATOR": "Classification",
-    "TEST.SPLIT": "test",
-    "TEST.FINAL_MODEL": "last_step",
+    "TEST.SPLIT": Setting("test", choices=("test", "val")),
+    "TEST.FINAL_MODEL": Setting("last_step", choices=("last_step", "best_val")),
     "TEST.NO_TEST": False,
     "TEST.PER_CLASS_RESULT": False,
     "TEST.COMPUTE_CMAT": False,
@@ -100,13 +104,13 @@ DASSL_ONLY: Flat = {
 FIXED: Flat = {"MODEL.HEAD.NAME": "", "MODEL.BACKBONE.PRETRAINED": True, "OPTIM.STAGED_LR": False}
 # What the lineage's train.py files add, then what this project adds.
 ADDED: Flat = {
-    "DATASET.SUBSAMPLE_CLASSES": "all",
-    "SCHEDULER.NAME": "cosine",
-    "SCHEDULER.MIN_LR": 0.0,
-    "SCHEDULER.WARMUP_STEPS": 20,
-    "OPTIM.EPS": 1e-8,
-    "TEST.METHOD": "avg",
-    "TEST.EARLY_EXIT": 0.0,
+    "DATASET.SUBSAMPLE_CLASSES": Setting("all", choices=("all", "base", "new")),
+    "SCHEDULER.NAME": Setting("cosine", choices=("cosine",)),
+    "SCHEDULER.MIN_LR": Setting(0.0, least=0),
+    "SCHEDULER.WARMUP_STEPS": Setting(20, least=0),
+    "OPTIM.EPS": Setting(1e-8, least=0),
+    "TEST.METHOD": Setting("avg", choices=("avg", "all", "one")),
+    "TEST.EARLY_EXIT": Setting(0.0, least=0),
     "TEST.WEIGH_PAIRS": False,
     "RECIPE": "",
     "DEVICE": "",
@@ -114,22 +118,23 @@ ADDED: Flat = {
     "DATASET.CLASSNAMES": "",
     "DATASET.TEMPLATE": "",
     "DATASET.SHOTS_FILE": "",
-    "DATASET.TEST_SHOTS": 0,
-    "DATASET.TEST_PERCENT": 0.2,
-    "DATASET.SPLIT_SEED": 0,
+    TEST_SHOTS: Setting(0, least=0),
+    "DATASET.TEST_PERCENT": Setting(0.2, least=0),
+    "DATASET.SPLIT_SEED": Setting(0, least=0),
     "DATASET.SKIP_UNREADABLE": False,
-    "DATASET.UNLABELLED": "",
-    "DATASET.UNLABELLED_SHOTS": 16,
+    UNLABELLED: "",
+    "DATASET.UNLABELLED_SHOTS": Setting(16, least=1),
     "DATASET.UNLABELLED_OVERLAP": False,
-    "DISTILL.TEACHER": "",
+    TEACHER: "",
     "DISTILL.TEACHER_SHA256": "",
     "DISTILL.CLASSES": (),
-    "TRAIN.MICRO_BATCH": 0,
+    "TRAIN.MICRO_BATCH": Setting(0, least=0),
     "TRAIN.COMPILE": False,
     "TRAIN.CUDA_GRAPH": True,
 }
-# These are of an evaluation, whatever the model was trained with.
+CORE = as_schema(LINEAGE | DASSL_ONLY | FIXED | ADDED)
 COMBINING = ("TEST.EARLY_EXIT", "TEST.WEIGH_PAIRS")
+OF_THE_EVALUATION = (*COMBINING, TEST_SHOTS)  # whatever the model was trained with
 # These say where and how fast a run goes, not what it computes, and may change when it resumes.
 INCIDENTAL = {
     "OUTPUT_DIR", "RESUME", "RECIPE", "USE_CUDA", "DEVICE", "VERBOSE", "DATASET.ROOT",
@@ -137,15 +142,6 @@ INCIDENTAL = {
     "TRAIN.MICRO_BATCH", "TRAIN.COMPILE", "TRAIN.CUDA_GRAPH", "TEST.NO_TEST", "TEST.METHOD", "TEST.EVALUATOR",
     "TEST.PER_CLASS_RESULT", "TEST.COMPUTE_CMAT",
 }  # fmt: skip
-
-
-def method_keys() -> Flat:
-    keys = {key: value for method in METHODS.all().values() for key, value in method.config_keys().items()}
-    return keys | {selector.key: selector.default for selector in METHODS.selectors.values()}
-
-
-def all_defaults() -> Flat:
-    return LINEAGE | DASSL_ONLY | FIXED | ADDED | method_keys()
 
 
 def flatten(node: Mapping[str, Any], prefix: str = "") -> Flat:
@@ -170,11 +166,3 @@ def to_node(flat: Flat) -> CfgNode:
     node = add_missing(CfgNode(), flat)
     node.freeze()
     return node
-
-
-def own_keys(cfg: CfgNode) -> Flat:
-    """The config without the nodes of the methods that are not running, as it is stored."""
-    running = METHODS.all().get(cfg.TRAINER.NAME)
-    idle = method_keys().keys() - running.config_keys() if running else set()
-    keys = {key: value for key, value in flatten(cfg).items() if key not in idle}
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in keys.items()}

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from clip_patch.errors import InputError, unknown_name
-from m3pl import CONFIGS
 from m3pl.config.defaults import Flat
-from m3pl.storage import read_text
+from m3pl.config.settings import Schema, Setting
+from m3pl.support.installation import CONFIGS
+from m3pl.support.storage import read_text
 
 MAX_YAML_BYTES, MAX_YAML_DEPTH, MAX_YAML_ALIASES = 1 << 20, 16, 24
-# Dassl and PromptSRC give these whole-number defaults, although any number makes sense.
-_FRACTIONAL_SUFFIXES = ("_WEIGHT", "_DAMPNING")
 _TYPE_NAMES = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -33,16 +32,26 @@ def config_path(name: str) -> Path:
     return shipped
 
 
-def read_yaml(path: Path, schema: Flat) -> Flat:
+def read_yaml(path: Path, schema: Schema) -> Flat:
     return _checked(load_yaml(path), schema, "", f"in {path}")
 
 
-def read_pairs(words: Sequence[str], schema: Flat) -> Flat:
+def pair_up(words: Sequence[str]) -> dict[str, str]:
     if flag := next((word for word in words[::2] if word.startswith("--")), None):
         raise InputError(f"{flag} stands after the KEY VALUE pairs. Put all flags first.")
     if len(words) % 2:
         raise InputError(f"Trailing words must be KEY VALUE pairs, and one is left over in: {' '.join(words)}")
-    return _checked(dict(zip(words[::2], words[1::2], strict=True)), schema, "", "on the command line")
+    return dict(zip(words[::2], words[1::2], strict=True))
+
+
+def read_overrides(overrides: Mapping[str, Any], schema: Schema) -> Flat:
+    return _checked(overrides, schema, "", "on the command line")
+
+
+def read_flags(flags: Mapping[str, Any], schema: Schema) -> Flat:
+    """Where the key wants text, such as a path, text is taken as it is."""
+    text = {key for key, entry in schema.items() if isinstance(entry.default, str) and isinstance(flags.get(key), str)}
+    return read_overrides(flags, schema) | {key: flags[key] for key in text}
 
 
 def load_yaml(path: Path) -> dict[Any, Any]:
@@ -76,7 +85,7 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _checked(content: dict[Any, Any], schema: Flat, prefix: str, where: str) -> Flat:
+def _checked(content: Mapping[Any, Any], schema: Schema, prefix: str, where: str) -> Flat:
     flat: Flat = {}
     for name, value in content.items():
         key = f"{prefix}{name}"
@@ -90,9 +99,9 @@ def _checked(content: dict[Any, Any], schema: Flat, prefix: str, where: str) -> 
     return flat
 
 
-def coerce(key: str, value: Any, default: Any, where: str) -> Any:
-    """Return ``value`` as the type of ``default``. As in yacs, a string may spell a Python literal."""
-    parsed = _literal(value) if isinstance(value, str) else value
+def coerce(key: str, value: Any, entry: Setting, where: str) -> Any:
+    """Return ``value`` in the setting's type. As in yacs, a string may spell a Python literal."""
+    default, parsed = entry.default, _literal(value) if isinstance(value, str) else value
     if isinstance(default, str):
         if isinstance(parsed, str):
             return parsed
@@ -101,19 +110,20 @@ def coerce(key: str, value: Any, default: Any, where: str) -> Any:
     elif isinstance(default, list | tuple):
         items = list(parsed) if isinstance(parsed, list | tuple) else [parsed]
         items = items * 2 if key == "INPUT.SIZE" and len(items) == 1 else items
-        return type(default)(coerce(key, item, default[0] if default else "", where) for item in items)
+        return type(default)(coerce(key, item, Setting(default[0] if default else ""), where) for item in items)
     elif isinstance(default, bool) or isinstance(parsed, bool):
         if type(parsed) is type(default):
             return parsed
     elif isinstance(parsed, int | float) and abs(parsed) < 1e300 and math.isfinite(parsed):
         if isinstance(default, float) or parsed == int(parsed):
             return type(default)(parsed)
-        if key.endswith(_FRACTIONAL_SUFFIXES):
+        if entry.fractional:
             return parsed
     elif default is None:
         return parsed
     shown = "a list or mapping" if isinstance(value, list | dict) else repr(value)
-    raise InputError(f"{key} must be {_TYPE_NAMES.get(type(default))}, but is {shown} {where}.")
+    wanted = _TYPE_NAMES.get(float if entry.fractional and type(default) is int else type(default))
+    raise InputError(f"{key} must be {wanted}, but is {shown} {where}.")
 
 
 def _literal(text: str) -> Any:

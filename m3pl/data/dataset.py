@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import os
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from PIL import Image
 
-from clip_patch.errors import InputError
+from clip_patch.errors import InputError, unknown_name
+from m3pl.config.defaults import DEFAULT_TEMPLATE
 from m3pl.data.download import Download
-from m3pl.registry import DATASETS
-from m3pl.storage import read_text
+from m3pl.data.images import read_image
+from m3pl.support.registry import Registry
+from m3pl.support.storage import read_text
 
-DEFAULT_TEMPLATE = "a photo of a {}."
 PARTS = ("train", "val", "test")
 
 
@@ -66,6 +69,18 @@ class Splits:
     unlabelled: Splits | None = None  # with its images in `train`
     seen: frozenset[str] = frozenset()  # fingerprints of unlabelled images, on which nothing is tested
     left_out: int = 0  # how many images to test on were among those
+    is_own: bool = False  # a user's images, and no registered data set
+    in_memory: Mapping[str, Image.Image] = field(default_factory=dict)  # by path, which then names the content
+
+    def open(self, path: str) -> Image.Image:
+        return self.in_memory[path] if self.in_memory else read_image(self.root / path, upright=self.upright)
+
+    def stamp(self, path: str) -> str:
+        """It changes when the image does."""
+        if self.in_memory:
+            return path
+        status = os.stat(file := os.path.join(self.root, path))
+        return f"{file} {status.st_size} {status.st_mtime_ns}"
 
     def part(self, name: str) -> Images:
         return {"train": self.train, "val": self.val, "test": self.test}[name]
@@ -129,10 +144,20 @@ class Dataset:
         return InputError(f"{type(self).__name__} is not ready: {fault}. Correct --root or $DATA, or run: {command}")
 
 
+DATASETS: Registry[type[Dataset]] = Registry("data set", "datasets", "m3pl.datasets")
 D = TypeVar("D", bound=type[Dataset])
 
 
 def register(dataset: D) -> D:
     """Make a data set available as ``DATASET.NAME <class name>``."""
-    DATASETS.add(dataset)
+    DATASETS.add(dataset.__name__, dataset)
     return dataset
+
+
+def dataset_by_config(name: str) -> type[Dataset]:
+    """Find a data set by its config name, as scripts and output folders spell it, or by its own."""
+    by_config = {dataset.config: dataset for dataset in DATASETS.all().values()}
+    found = by_config.get(name) or DATASETS.all().get(name)
+    if found is None:
+        raise unknown_name(DATASETS.kind, name, by_config, "`m3pl list` shows them all; --import adds your own.")
+    return found

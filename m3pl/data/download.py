@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from clip_patch.errors import InputError, first_line
-from m3pl.console import say, warn
+from m3pl.support.logs import say, warn
 
 TIMEOUT_SECONDS = 60
 RETRIES = 2

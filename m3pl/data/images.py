@@ -11,7 +11,6 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from clip_patch.errors import InputError, first_line
-from m3pl.data.listing import is_stray
 
 MAX_PIXELS = 170_000_000  # just under where Pillow itself gives up
 MAX_ASPECT_RATIO = 500  # resizing the short side enlarges the long one in proportion
@@ -19,6 +18,7 @@ MAX_ASPECT_RATIO = 500  # resizing the short side enlarges the long one in propo
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 # A file with one of these endings is meant as an image, so failing to read it is reported.
 SUFFIXES = set(".jpg .jpeg .jpe .jfif .png .webp .bmp .gif .tif .tiff .ppm .pgm .avif .jp2 .heic .heif".split())
+STRAYS = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"}
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is checked instead
 
@@ -65,6 +65,10 @@ def image_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[
             yield from image_files(folder / name, above | {real})
         elif is_image(folder / name):
             yield folder / name
+
+
+def is_stray(name: str) -> bool:
+    return name.startswith(".") or name.lower() in STRAYS
 
 
 def is_image(path: Path) -> bool:

@@ -13,16 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from m3pl.data.dataset import Images
-from m3pl.storage import cache_folder, write_atomically
+from m3pl.data.images import is_stray
+from m3pl.support.storage import cache_folder, write_atomically
 
-STRAYS = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"}
 # A folder changed this recently could change again without its time stamp moving.
 SETTLE_NANOSECONDS = 2_000_000_000
 REMEMBER_FROM_FILES = 20_000
-
-
-def is_stray(name: str) -> bool:
-    return name.startswith(".") or name.lower() in STRAYS
 
 
 def subfolders(folder: Path) -> list[str]:

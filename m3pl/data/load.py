@@ -3,33 +3,37 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from m3pl.console import listing, say, warn
 from m3pl.data import sampling
-from m3pl.data.dataset import Dataset, Splits
-from m3pl.data.own import read_own_images
+from m3pl.data.dataset import DATASETS, Dataset, Splits
+from m3pl.data.own import read_own_images, take_images_in_memory
 from m3pl.data.unlabelled import with_unlabelled, without_seen
-from m3pl.registry import DATASETS
+from m3pl.support.logs import listing, say, warn
 
 OWN_IMAGES = "OwnImages"
 
 
 def dataset_name(cfg: CfgNode) -> str:
-    return OWN_IMAGES if cfg.DATASET.PATH else str(cfg.DATASET.NAME)
+    return OWN_IMAGES if cfg.DATASET.PATH or not cfg.DATASET.NAME else str(cfg.DATASET.NAME)
 
 
-def load_data(cfg: CfgNode, *, trains: bool, seen: Iterable[str] = ()) -> Splits:
+def load_data(
+    cfg: CfgNode, *, trains: bool, seen: Iterable[str] = (), in_memory: Sequence[tuple[Image.Image, str]] = ()
+) -> Splits:
     """``seen`` are the fingerprints in a checkpoint that the run starts from or evaluates."""
     settings, dataset = cfg.DATASET, None
     root = settings.ROOT or os.environ.get("DATA", "")
-    if settings.PATH:
+    if in_memory:
+        data = take_images_in_memory(in_memory, settings)
+    elif settings.PATH:
         data = read_own_images(settings)
     elif settings.NAME:
         dataset = DATASETS.get(settings.NAME)(root)
@@ -78,7 +82,7 @@ def _few_shot(data: Splits, dataset: Dataset | None, cfg: CfgNode, *, trains: bo
 
 
 def _check_usable(data: Splits, cfg: CfgNode, *, trains: bool) -> None:
-    name = cfg.DATASET.PATH or cfg.DATASET.NAME
+    name = cfg.DATASET.PATH or dataset_name(cfg)
     if len(data.classnames) < 2:
         raise InputError(
             f"The {cfg.DATASET.SUBSAMPLE_CLASSES} classes of {name} number {len(data.classnames)}, "

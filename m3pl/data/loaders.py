@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,45 +17,33 @@ from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
 from m3pl.data.dataset import Images, Splits
-from m3pl.data.images import read_image
 from m3pl.data.transforms import Transform, evaluation_transform, train_transform
-from m3pl.world import World
+from m3pl.support.processes import Processes
+from m3pl.support.seeds import AUGMENTATION, SHUFFLING, UNLABELLED, derived_seed
 
 Batch = dict[str, Any]
-# Independent random streams of one run.
-INITIALISATION, SHUFFLING, AUGMENTATION, STEP_DRAWS, FITTING, UNLABELLED = range(6)
 DECODED_SHARE_OF_MEMORY = 0.25
 FEWEST_BATCHES_FOR_WORKERS = 8  # starting workers costs more than a few batches
-
-
-def derived_seed(*numbers: int) -> int:
-    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
-
-
-@contextmanager
-def seeded(seed: int, *stream: int) -> Iterator[None]:
-    """Let code that draws from PyTorch's global generator draw from one stream of the run."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derived_seed(max(seed, 0), *stream))
-        yield
 
 
 class _Reader(torch_data.Dataset[Batch | InputError]):
     """Turns a request, (epoch, rows of one batch), into this process's share of that batch."""
 
-    def __init__(self, data: Splits, images: Images, transform: Transform, size: int, seed: int, world: World) -> None:
-        self.root, self.upright, self.images = data.root, data.upright, images
-        self.transform, self.size, self.seed, self.world = transform, size, seed, world
+    def __init__(
+        self, data: Splits, images: Images, transform: Transform, size: int, seed: int, processes: Processes
+    ) -> None:
+        self.data, self.images = data, images
+        self.transform, self.size, self.seed, self.processes = transform, size, seed, processes
         self.decoded: list[Image.Image] = []  # the first images, as many as memory allows
 
     def decode(self, row: int) -> Image.Image:
         if row < len(self.decoded):
             return self.decoded[row]
-        return read_image(self.root / self.images.paths[row], upright=self.upright)
+        return self.data.open(self.images.paths[row])
 
     def __getitem__(self, request: tuple[int, list[int]]) -> Batch | InputError:
         epoch, rows = request
-        own = rows[self.world.share(len(rows))]
+        own = rows[self.processes.share(len(rows))]
         pixels = torch.empty(len(own), 3, self.size, self.size, dtype=torch.uint8)
         with torch.random.fork_rng(devices=[]):  # torchvision draws from the global generator
             for place, row in enumerate(own):
@@ -95,9 +82,9 @@ def _batches(
 class TrainLoader:
     """``img`` holds this process's share of a batch, and ``label`` the whole batch's labels."""
 
-    def __init__(self, cfg: CfgNode, data: Splits, device: torch.device, world: World) -> None:
+    def __init__(self, cfg: CfgNode, data: Splits, device: torch.device, processes: Processes) -> None:
         self._cfg, self._device = cfg, device
-        self._reader = _Reader(data, data.train, train_transform(cfg.INPUT), cfg.INPUT.SIZE[0], cfg.SEED, world)
+        self._reader = _Reader(data, data.train, train_transform(cfg.INPUT), cfg.INPUT.SIZE[0], cfg.SEED, processes)
         self._batch_size: int = cfg.DATALOADER.TRAIN_X.BATCH_SIZE
         self._stream: Iterator[Batch] | None = None
 
@@ -128,7 +115,7 @@ class TrainLoader:
 
     def _decode_once(self) -> None:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 8 << 30
-        budget = min(memory * DECODED_SHARE_OF_MEMORY / self._reader.world.size, 16 << 30)
+        budget = min(memory * DECODED_SHARE_OF_MEMORY / self._reader.processes.size, 16 << 30)
         with ThreadPoolExecutor(self._cfg.DATALOADER.NUM_WORKERS or 1) as pool:
             for rows in torch.arange(len(self._reader.images)).split(32):
                 decoded = list(pool.map(self._reader.decode, rows.tolist()))
@@ -139,11 +126,11 @@ class TrainLoader:
 
 
 def unlabelled_batches(
-    cfg: CfgNode, data: Splits, steps: range, size: int, device: torch.device, world: World
+    cfg: CfgNode, data: Splits, steps: range, size: int, device: torch.device, processes: Processes
 ) -> Iterator[Batch]:
     """For each step, ``size`` augmented images drawn afresh from ``data.train``."""
     seed = derived_seed(cfg.SEED, UNLABELLED)
-    reader = _Reader(data, data.train, train_transform(cfg.INPUT), cfg.INPUT.SIZE[0], seed, world)
+    reader = _Reader(data, data.train, train_transform(cfg.INPUT), cfg.INPUT.SIZE[0], seed, processes)
 
     def rows(step: int) -> list[int]:
         drawn = np.random.default_rng([seed, step]).choice(len(data.train), size, replace=size > len(data.train))
@@ -156,14 +143,14 @@ class EvaluationLoader:
     """Whole batches without augmentation, dealt out in turn, so that each image goes to one process."""
 
     def __init__(
-        self, cfg: CfgNode, data: Splits, images: Images, device: torch.device, world: World, *, squash: bool
+        self, cfg: CfgNode, data: Splits, images: Images, device: torch.device, processes: Processes, *, squash: bool
     ) -> None:
         self._cfg, self._device = cfg, device
         self._reader = _Reader(
-            data, images, evaluation_transform(cfg.INPUT, squash=squash), cfg.INPUT.SIZE[0], 0, World()
+            data, images, evaluation_transform(cfg.INPUT, squash=squash), cfg.INPUT.SIZE[0], 0, Processes()
         )
         batches = torch.arange(len(images)).split(cfg.DATALOADER.TEST.BATCH_SIZE)
-        self._requests: Sequence[Any] = [(0, rows.tolist()) for rows in batches[world.rank :: world.size]]
+        self._requests: Sequence[Any] = [(0, rows.tolist()) for rows in batches[processes.rank :: processes.size]]
 
     def __len__(self) -> int:
         return len(self._requests)

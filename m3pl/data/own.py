@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import random
 import unicodedata
@@ -12,15 +13,16 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
 from clip_patch.weights.files import file_digest
-from m3pl.console import listing, progress, say, warn
 from m3pl.data.dataset import PARTS, Images, Splits
-from m3pl.data.images import image_files, is_image, read_image
-from m3pl.data.listing import is_stray, subfolders
+from m3pl.data.images import as_viewed, image_files, is_image, is_stray, read_image
+from m3pl.data.listing import subfolders
 from m3pl.data.tables import PART_NAMES, Row, read_image_table, read_name_map
+from m3pl.support.logs import listing, progress, say, warn
 
 MAX_CLASSES = 100_000
 MOST_LISTED = 200
@@ -32,6 +34,33 @@ def read_own_images(settings: CfgNode) -> Splits:
     if not path.exists():
         raise InputError(f"--data {path} does not exist. Give a folder with one subfolder a class, or a CSV file.")
     root, rows = (path, _folder_rows(path)) if path.is_dir() else (path.parent, read_image_table(path))
+    classnames = _class_names(rows, settings, str(path))
+    return _split(root, rows, classnames, _readable(root, rows, skip=settings.SKIP_UNREADABLE), settings)
+
+
+def take_images_in_memory(labelled: Sequence[tuple[Image.Image, str]], settings: CfgNode) -> Splits:
+    """Each image's path is made from its content, so that resuming and caches notice another image."""
+    pictures, rows, digests = {}, [], {}
+    for number, item in enumerate(labelled):
+        if not (
+            isinstance(item, tuple | list)
+            and len(item) == 2
+            and isinstance(item[0], Image.Image)
+            and isinstance(item[1], str)
+        ):
+            raise InputError(
+                f"Images in memory must be pairs of a PIL image and a class name, and item {number} is not."
+            )
+        picture = as_viewed(item[0])
+        digest = hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).hexdigest()
+        path = f"{number}-{digest[:16]}"
+        pictures[path], digests[path] = picture, digest
+        rows.append(Row(path, item[1], ""))
+    classnames = _class_names(rows, settings, "The list of images")
+    return replace(_split(Path(), rows, classnames, digests, settings), in_memory=pictures)
+
+
+def _class_names(rows: Sequence[Row], settings: CfgNode, path: str) -> tuple[str, ...]:
     labels = sorted({row.label for row in rows})
     if not 2 <= len(labels) <= MAX_CLASSES:
         raise InputError(
@@ -43,8 +72,13 @@ def read_own_images(settings: CfgNode) -> Splits:
     check_class_names(classnames)
     if not any(letter.isalpha() for name in classnames for letter in name):
         warn("The class names hold no words, and CLIP reads them. Give readable ones with --classnames FILE.")
+    return classnames
 
-    digests = _readable(root, rows, skip=settings.SKIP_UNREADABLE)
+
+def _split(
+    root: Path, rows: Sequence[Row], classnames: tuple[str, ...], digests: dict[str, str], settings: CfgNode
+) -> Splits:
+    labels = sorted({row.label for row in rows})
     # Sorted, so that the order of a table's lines changes neither the split nor the shots.
     rows = _with_parts(sorted(row for row in rows if row.path in digests), settings)
     _check_parts(rows, digests)
@@ -57,7 +91,7 @@ def read_own_images(settings: CfgNode) -> Splits:
         return replace(listed, groups=np.array([group_of[row.group] for row in own], np.int64)) if groups else listed
 
     train, val, test = map(images, PARTS)
-    return Splits(root, classnames, train, val, test, upright=True, groupnames=tuple(groups))
+    return Splits(root, classnames, train, val, test, upright=True, groupnames=tuple(groups), is_own=True)
 
 
 def check_class_names(names: Sequence[str]) -> None:

@@ -12,11 +12,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from clip_patch.errors import InputError, first_line
-from m3pl.console import listing, progress, say
 from m3pl.data.dataset import Counts, Dataset
 from m3pl.data.download import Download, obtain
-from m3pl.data.listing import is_stray
+from m3pl.data.images import is_stray
 from m3pl.data.load import missing_files
+from m3pl.support.logs import listing, progress, say
 
 SEARCH_DEPTH = 4
 

@@ -85,7 +85,7 @@ def take_shots_file(data: Splits, path: Path) -> Splits:
 
 def take_lineage_cache(data: Splits, path: Path) -> Splits:
     """Use a ``split_fewshot/*.pkl``, whose paths are absolute, under a root that may since have moved."""
-    from m3pl import pickles
+    from m3pl.support import pickles
 
     fix = "Move that file away, and the shots are drawn from the seed."
     try:

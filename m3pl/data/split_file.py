@@ -6,7 +6,7 @@ from pathlib import Path
 
 from clip_patch.errors import InputError
 from m3pl.data.dataset import PARTS, Dataset, Images, Splits
-from m3pl.storage import read_json
+from m3pl.support.storage import read_json
 
 Entry = tuple[str, int, str]  # path, label, class name
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clip_patch.errors import InputError, unknown_name
-from m3pl.console import listing, warn
-from m3pl.storage import read_json, read_text
+from m3pl.support.logs import listing, warn
+from m3pl.support.storage import read_json, read_text
 
 MAX_TABLE_BYTES = 512 << 20
 DELIMITERS = ",;\t"

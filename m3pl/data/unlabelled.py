@@ -12,10 +12,9 @@ from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
 from clip_patch.weights.files import file_digest
-from m3pl.console import say, warn
-from m3pl.data.dataset import Images, Splits
+from m3pl.data.dataset import Images, Splits, dataset_by_config
 from m3pl.data.images import image_files, read_image
-from m3pl.registry import dataset_by_config
+from m3pl.support.logs import say, warn
 
 
 def with_unlabelled(data: Splits, settings: CfgNode, root: str) -> Splits:
@@ -48,6 +47,8 @@ def without_seen(data: Splits, part: str) -> Splits:
     """Leave out of ``part`` the images that the model was shown, wherever they now lie."""
     if not data.seen:
         return data
+    if data.in_memory:
+        raise InputError("Unlabelled training images are known by their files, so the test images must be files too.")
     images, sizes = data.part(part), {mark.partition("-")[0] for mark in data.seen}
     kept = [row for row, path in enumerate(images.paths) if not _is_seen(data.root / path, sizes, data.seen)]
     if not kept and len(images):

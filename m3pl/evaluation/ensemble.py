@@ -8,7 +8,8 @@ from torch import Tensor
 from clip_patch.edits import pair_count
 from clip_patch.errors import InputError
 from m3pl.evaluation.early_exit import EarlyExit
-from m3pl.methods import Classes, Method
+from m3pl.evaluation.predictor import Predictor, evaluating
+from m3pl.methods import Method
 
 FEWEST_IMAGES, MOST_IMAGES = 32, 512
 WEIGHT_PER_NAT = 4.0
@@ -47,23 +48,27 @@ def check_image_count(count: int) -> None:
 
 
 class Ensemble:
-    def __init__(
-        self, method: Method, classes: Classes, features: Tensor, *, early_exit: float, weigh_pairs: bool
-    ) -> None:
-        """``features`` (N, M, E) are the method's, of images like those to classify."""
-        check_several_pairs(method)
+    """Wraps a predictor, and gives one row of logits for each image."""
+
+    def __init__(self, predictor: Predictor, features: Tensor, *, early_exit: float, weigh_pairs: bool) -> None:
+        """``features`` (N, M, E) are the predictor's, of images like those to classify."""
+        check_several_pairs(predictor.method)
         check_image_count(len(features.unique(dim=0)))
-        text, pairs = method.prepare(classes), features.shape[1]
-        self.weights = pair_weights(method.logits(features, text)) if weigh_pairs else text.new_ones(pairs) / pairs
-        self._method, self._text = method, method.clip.logit_scale * self.weights[:, None, None] * text
-        self._exit = EarlyExit(features, self._text, early_exit) if early_exit and len(classes) > 1 else None
+        text, pairs = predictor.prepared.to(features.device), features.shape[1]
+        self.weights = pair_weights(predictor.logits(features)) if weigh_pairs else text.new_ones(pairs) / pairs
+        self._predictor, self._text = predictor, predictor.clip.logit_scale * self.weights[:, None, None] * text
+        self._exit = EarlyExit(features, self._text, early_exit) if early_exit and len(predictor.classes) > 1 else None
         self.passes = 0  # of one image under one pair, so far
 
     def __call__(self, images: Tensor) -> Tensor:
         """Logits (B, C)."""
+        predictor = self._predictor
         if self._exit is None:
             self.passes += len(images) * len(self._text)
-            return torch.einsum("bme,mce->bc", self._method.image_features(images), self._text)
-        logits, passes = self._exit(self._method.clip.vit, self._method.vision_edits(), images)
+            return torch.einsum("bme,mce->bc", predictor.features(images), self._text)
+        with evaluating(predictor.method):
+            logits, passes = self._exit(
+                predictor.clip.vit, predictor.method.vision_edits(), predictor.normalise(images)
+            )
         self.passes += passes
         return logits

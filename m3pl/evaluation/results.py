@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +10,19 @@ import torch
 from tabulate import tabulate
 from yacs.config import CfgNode
 
-from m3pl import __version__
-from m3pl.config.defaults import BACKBONE, COMBINING, INCIDENTAL, Flat, own_keys
-from m3pl.console import say
-from m3pl.data.dataset import Splits
+from m3pl.config import protocols
+from m3pl.config.defaults import BACKBONE, INCIDENTAL, OF_THE_EVALUATION, Flat
+from m3pl.data.dataset import DATASETS, Splits
 from m3pl.data.load import dataset_name
 from m3pl.evaluation.groups import SUMMARIES, group_figures
 from m3pl.evaluation.scores import HEADLINE, Scores
-from m3pl.experiments.layout import RESULTS_FILE, RESULTS_FORMAT_VERSION
-from m3pl.registry import DATASETS
-from m3pl.storage import csv_lines, write_atomically, write_json
+from m3pl.evaluation.statistics import sampling_error
+from m3pl.methods.registry import own_keys
+from m3pl.runs.files import CONFUSION_FILE, PREDICTIONS_FILE, RESULTS_FILE, RESULTS_FORMAT_VERSION
+from m3pl.support.devices import choose_device, peak_memory_mb
+from m3pl.support.installation import VERSION
+from m3pl.support.logs import say
+from m3pl.support.storage import csv_lines, write_atomically, write_json
 
 # With any of these, the model has met the target's images or class names.
 ADAPTING = ("TEST.WEIGH_PAIRS", "DATASET.UNLABELLED", "DISTILL.CLASSES")
@@ -48,6 +50,12 @@ def print_scores(scores: Scores, data: Splits, cfg: CfgNode, part: str) -> None:
             accuracy = f"{group['accuracy']:.2f}%" if group["total"] else "empty"
             lines.append(f"* group: {group['name']}\ttotal: {group['total']:,}\tacc: {accuracy}")
         lines += [f"* {key}: {figures[key]:.2f}%" for key in SUMMARIES if figures[key] is not None]
+    if cfg.DATASET.TEST_SHOTS:
+        error = sampling_error(scores.accuracy(), len(scores.labels))
+        lines.append(
+            f"This is a sample of at most {cfg.DATASET.TEST_SHOTS:,} {part} images a class (DATASET.TEST_SHOTS), "
+            f"with a standard error of {error:.1f} points."
+        )
     say("\n".join(lines))
 
 
@@ -73,22 +81,26 @@ def write_results(
 ) -> None:
     """``training`` is the config that the model was trained with, if that was in another run."""
     folder, split, names = Path(cfg.OUTPUT_DIR), cfg.TEST.SPLIT, data.classnames
-    training = (training or own_keys(cfg)) | {key: value for key, value in own_keys(cfg).items() if key in COMBINING}
+    training = (training or own_keys(cfg)) | {
+        key: value for key, value in own_keys(cfg).items() if key in OF_THE_EVALUATION
+    }
     predicted, confidence = scores.predictions[HEADLINE].tolist(), scores.confidence[HEADLINE].tolist()
     rows = zip(data.part(split).paths, scores.labels.tolist(), predicted, confidence, strict=True)
     table = [(path, names[truth], names[guess], round(sure, 6), truth, guess) for path, truth, guess, sure in rows]
     header = ("path", "truth", "prediction", "confidence", "truth_label", "prediction_label")
-    write_atomically(folder / "predictions.csv", csv_lines([header, *table]))
+    write_atomically(folder / PREDICTIONS_FILE, csv_lines([header, *table]))
     if cfg.TEST.COMPUTE_CMAT:
         from sklearn.metrics import confusion_matrix
 
         matrix = confusion_matrix(scores.labels, predicted, labels=range(len(names)), normalize="true")
-        torch.save(torch.from_numpy(matrix), folder / "cmat.pt")
+        torch.save(torch.from_numpy(matrix), folder / CONFUSION_FILE)
     results = {
         "format_version": RESULTS_FORMAT_VERSION,
         "accuracy": scores.accuracy(),
         "total": len(scores.labels),
         "correct": scores.correct(),
+        "test_shots": cfg.DATASET.TEST_SHOTS,
+        "sampling_error": sampling_error(scores.accuracy(), len(scores.labels)),
         "macro_f1": scores.macro_f1(names),
         "accuracy_by_rule": {rule: scores.accuracy(rule) for rule in scores.predictions},
         "calibration_error_by_rule": {rule: scores.calibration_error(rule) for rule in scores.predictions},
@@ -108,31 +120,20 @@ def write_results(
         "backbone": cfg.MODEL.BACKBONE.NAME,
         "backbone_sha256": digest,
         **extra,
-        "peak_memory_mb": peak_memory_mb(),
-        "versions": {"m3pl": __version__, "torch": torch.__version__, "python": platform.python_version()},
+        "peak_memory_mb": peak_memory_mb(choose_device(cfg.DEVICE, use_gpu=cfg.USE_CUDA)),
+        "versions": {"m3pl": VERSION, "torch": torch.__version__, "python": platform.python_version()},
         "settings": {key: value for key, value in training.items() if key not in INCIDENTAL and key != BACKBONE},
         "per_class": scores.per_class(names),
     }
     write_json(folder / RESULTS_FILE, results)  # last, because it marks the run as finished
 
 
-def peak_memory_mb() -> float | None:
-    """Of the GPU if one was used, else of this process."""
-    if torch.cuda.is_initialized():
-        return torch.cuda.max_memory_allocated() / 2**20
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-
-
 def _protocol(cfg: CfgNode, training: Flat, data: Splits) -> str:
     if cfg.DATASET.SUBSAMPLE_CLASSES != "all":
-        return "base2new"
+        return protocols.BASE2NEW.name
     if training.get("DATASET.NAME", cfg.DATASET.NAME) != cfg.DATASET.NAME:
-        target = DATASETS.all().get(cfg.DATASET.NAME)
-        return "domain_generalization" if target and "shift" in target.roles else "cross_dataset"
+        target, shift = DATASETS.all().get(cfg.DATASET.NAME), protocols.DOMAIN_GENERALIZATION
+        return (shift if target and shift.role in target.roles else protocols.CROSS_DATASET).name
     if data.groupnames:
-        return "group_robustness"
-    return "few_shot" if cfg.DATASET.NUM_SHOTS > 0 else "all_images"
+        return protocols.GROUP_ROBUSTNESS.name
+    return protocols.FEW_SHOT.name if cfg.DATASET.NUM_SHOTS > 0 else "all_images"

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from m3pl.evaluation.calibration import reliability
-from m3pl.world import World
+from m3pl.support.processes import Processes
 
 HEADLINE = "avg"
 
@@ -43,7 +43,7 @@ class Scores:
 
     @classmethod
     def gather(
-        cls, batches: Iterable[tuple[Tensor, Tensor]], labels: NDArray[np.int64], scale: float, world: World
+        cls, batches: Iterable[tuple[Tensor, Tensor]], labels: NDArray[np.int64], scale: float, processes: Processes
     ) -> Scores:
         """``batches`` yields the rows of some images and their logits (B, M, C). Logits are not kept."""
         own = []
@@ -55,7 +55,7 @@ class Scores:
             chosen = {rule: cosines.argmax(1).numpy() for rule, cosines in by_rule}
             sure = {rule: (scale * cosines).softmax(1).amax(1).numpy() for rule, cosines in by_rule}
             own.append((rows.numpy(), chosen, sure))
-        rows_of, chosen_of, sure_of = zip(*(batch for some in world.collect(own) for batch in some), strict=True)
+        rows_of, chosen_of, sure_of = zip(*(batch for some in processes.collect(own) for batch in some), strict=True)
         order = np.concatenate(rows_of).argsort()
         predictions, confidence = (
             {rule: np.concatenate([batch[rule] for batch in each])[order] for rule in each[0]}

@@ -1,1 +1,1 @@
-"""Protocols made of many runs, and the tables that sum them up."""
+"""Many runs at once: protocols, sweeps, ablations and the demo."""

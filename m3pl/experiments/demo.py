@@ -2,64 +2,44 @@
 
 from __future__ import annotations
 
-import io
 import shlex
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
-from typing import IO
 
 from tabulate import tabulate
-from tqdm import tqdm
 
 from clip_patch.weights.sources import POCKET
-from m3pl import CONFIGS
-from m3pl.classifier import load
+from m3pl.api.classifier import load
 from m3pl.config.parsing import load_yaml
-from m3pl.console import say
-from m3pl.data.dataset import Splits
-from m3pl.data.images import read_image
-from m3pl.experiments.layout import RESULTS_FILE
-from m3pl.experiments.protocols import Study
-from m3pl.experiments.statistics import harmonic_mean
-from m3pl.registry import dataset_by_config
-from m3pl.storage import read_json, write_json
+from m3pl.config.protocols import BASE2NEW
+from m3pl.data.dataset import Splits, dataset_by_config
+from m3pl.evaluation.statistics import harmonic_mean
+from m3pl.experiments.study import Study
+from m3pl.runs.files import RESULTS_FILE
+from m3pl.support.installation import CONFIGS
+from m3pl.support.logs import NOTICE, at_level, say
+from m3pl.support.storage import read_json, write_json
+from m3pl.training.plan import Resources
+from m3pl.training.progress import Report
 
 PICTURE_ROWS = 3
 SHOWN_EVERY_EPOCHS = 5
 
 
-class _SomeEpochs(io.StringIO):
-    """Passes on a few of a run's progress lines, shortened. Its log.txt keeps everything."""
-
-    def __init__(self, terminal: IO[str]) -> None:
-        super().__init__()
-        self.terminal, self.epochs = terminal, 0
-
-    def write(self, text: str) -> int:
-        if text.startswith("epoch ["):
-            words = text.split()
-            if self.epochs % SHOWN_EVERY_EPOCHS == 0:
-                with tqdm.external_write_mode(sys.stderr):
-                    print(
-                        f"  epoch {words[1]:8} loss {words[words.index('loss') + 2].strip('()')}",
-                        file=self.terminal,
-                        flush=True,
-                    )
-            self.epochs += 1
-        return len(text)
+def _show_some(report: Report) -> None:
+    if report.batch == report.batches and (report.epoch - 1) % SHOWN_EVERY_EPOCHS == 0:
+        say(f"  epoch {f'[{report.epoch}/{report.epochs}]':8} loss {report.means['loss']:.4f}", NOTICE)
 
 
 def run_demo(output: Path) -> None:
     plan = load_yaml(CONFIGS / "demo.yaml")
-    dataset, summary, models = plan["dataset"], {}, {}
+    dataset, summary, models, resources = plan["dataset"], {}, {}, Resources()
     say(f"Tuning the pocket CLIP on 16 images of each base class of {dataset}; the new classes stay unseen.")
-    for chain in Study("base2new", POCKET, plan["trainers"], [plan["seed"]], output, datasets=[dataset]).chains():
-        trainer = chain[0].place.trainer
+    for chain in Study(BASE2NEW, POCKET, plan["trainers"], [plan["seed"]], output, datasets=[dataset]).chains():
+        trainer = chain[0].location.trainer
         say(trainer)
-        with redirect_stdout(_SomeEpochs(sys.stdout)):
-            ran = chain[0].execute()
-            chain[1].execute(again=ran)
+        with at_level(NOTICE):
+            ran = chain[0].execute(resources, on_report=_show_some)
+            chain[1].execute(resources, again=ran)
         base, new = (read_json(run.folder / RESULTS_FILE, "results file")["accuracy"] for run in chain)
         summary[trainer] = {"base": base, "new": new, "hm": harmonic_mean(base, new)}
         models[trainer] = chain[0].folder
@@ -93,7 +73,7 @@ def _draw_predictions(data: Splits, models: dict[str, Path], path: Path) -> None
         for label in labels:
             axes[0, label].set_title(data.classnames[label], fontweight="bold")
             for axis, row in zip(axes[:, label], (data.test.labels == label).nonzero()[0], strict=False):
-                image = read_image(data.root / data.test.paths[row], upright=False)
+                image = data.open(data.test.paths[row])
                 axis.imshow(image)
                 axis.axis("off")
                 for line, (name, classifier) in enumerate(classifiers.items()):

@@ -1,34 +1,42 @@
-"""One run of a protocol: its place, its `train.py` command, and carrying it out."""
+"""One run of a protocol: where it goes, its request, and carrying it out."""
 
 from __future__ import annotations
 
 import traceback
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from clip_patch.errors import InputError
 from clip_patch.weights.sources import POCKET
-from m3pl import CONFIGS
-from m3pl.cli import train
-from m3pl.cli.failures import EXPECTED, describe
-from m3pl.console import say
-from m3pl.engine.launch import launch
-from m3pl.experiments.layout import CONFIG_FILE, ERROR_FILE, LOG_FILE, RESULTS_FILE, Place
-from m3pl.experiments.lineage_logs import final_accuracy
+from m3pl import dassl
+from m3pl.api.plugins import import_modules
+from m3pl.api.request import RunRequest
+from m3pl.api.resolve import third_party_kind
+from m3pl.api.train import train
+from m3pl.config.defaults import TRAINER
+from m3pl.config.protocols import BASE2NEW, GROUP_ROBUSTNESS, Protocol
+from m3pl.data.dataset import DATASETS, dataset_by_config
 from m3pl.methods import Recipe
-from m3pl.registry import DATASETS, METHODS, dataset_by_config
-from m3pl.storage import write_atomically
+from m3pl.methods.registry import METHODS, MethodKind
+from m3pl.runs.files import CONFIG_FILE, ERROR_FILE, LOG_FILE, RESULTS_FILE
+from m3pl.runs.layout import RunLocation
+from m3pl.runs.lineage_logs import final_accuracy
+from m3pl.support.failures import EXPECTED, describe
+from m3pl.support.installation import CONFIGS
+from m3pl.support.logs import say
+from m3pl.support.storage import write_atomically
+from m3pl.training.plan import Resources
+from m3pl.training.progress import Report
 
 _CLASSES = {"train_base": "base", "test_base": "base", "test_new": "new"}
 
 
 @dataclass(frozen=True)
 class Run:
-    place: Place
+    location: RunLocation
     output: Path
-    root: str = ""
-    options: tuple[str, ...] = ()  # further flags, then KEY VALUE pairs
-    recipe_file: str = ""  # if it is not the shipped file that `place.recipe` names
+    asked: RunRequest = field(default_factory=RunRequest)  # what the user adds, which outranks what the location says
     model: Path | None = None  # what to evaluate, if the run does not train
     epoch: int | None = None
 
@@ -42,23 +50,22 @@ class Run:
         shots: int,
         seed: int,
         output: Path,
-        root: str,
-        options: tuple[str, ...] = (),
+        asked: RunRequest,
     ) -> Run:
         own_file = recipe.name if recipe.name.endswith((".yaml", ".yml")) else ""
         name = Path(own_file).stem if own_file else recipe.name
-        place = Place(stage, dataset_by_config(dataset).config, trainer, name, shots, seed, recipe.variant)
-        flags, pairs = _split_flags(options)
-        return cls(place, output, root, (*flags, *recipe.options, *pairs), own_file)
+        location = RunLocation(stage, dataset_by_config(dataset).config, trainer, name, shots, seed, recipe.variant)
+        overrides = {**recipe.options, **asked.overrides}
+        return cls(location, output, replace(asked, recipe_file=asked.recipe_file or own_file, overrides=overrides))
 
     def evaluation(self, stage: str, dataset: str = "") -> Run:
         """The run that tests this one's model."""
-        place = replace(self.place, stage=stage, dataset=dataset_by_config(dataset or self.place.dataset).config)
-        return replace(self, place=place, model=self.folder)
+        dataset = dataset_by_config(dataset or self.location.dataset).config
+        return replace(self, location=replace(self.location, stage=stage, dataset=dataset), model=self.folder)
 
     @property
     def folder(self) -> Path:
-        return self.place.folder(self.output)
+        return self.location.folder(self.output)
 
     @property
     def has_result(self) -> bool:
@@ -69,48 +76,63 @@ class Run:
         ours = (self.folder / CONFIG_FILE).exists()
         return not ours and final_accuracy(self.folder / LOG_FILE, trained=self.model is None) is not None
 
-    def arguments(self) -> list[str]:
-        place, method = self.place, METHODS.get(self.place.trainer)
-        words = ["--trainer", place.trainer, "--output-dir", str(self.folder)]
-        words += ["--root", self.root] * bool(self.root) + ["--seed", str(place.seed)] * (place.seed is not None)
-        pairs = ["DATASET.NUM_SHOTS", str(place.shots)] * bool(place.shots)
-        pairs += ["DATASET.SUBSAMPLE_CLASSES", _CLASSES[place.stage]] if place.stage in _CLASSES else []
-        if _exists(dataset_file := f"datasets/{place.dataset}.yaml"):
-            words += ["--dataset-config-file", f"configs/{dataset_file}"]
-        else:
-            pairs += ["DATASET.NAME", dataset_by_config(place.dataset).__name__]
-        recipe_file = method.recipe_file(place.recipe)
-        if self.recipe_file or _exists(recipe_file) or place.recipe not in (POCKET, method.default_recipe):
-            words += ["--config-file", self.recipe_file or f"configs/{recipe_file}"]
-        if self.model is not None:
-            words += ["--eval-only", "--model-dir", str(self.model)]
-            words += ["--load-epoch", str(self.epoch)] * (self.epoch is not None)
-        flags, more_pairs = _split_flags(self.options)
-        return [*words, *flags, *pairs, *more_pairs]
+    def request(self) -> RunRequest:
+        location, asked, kind = self.location, self.asked, method_kind(self.location.trainer)
+        settings: dict[str, object] = {TRAINER: location.trainer, "OUTPUT_DIR": str(self.folder)}
+        overrides: dict[str, object] = {"DATASET.NUM_SHOTS": location.shots} if location.shots else {}
+        if location.seed is not None:
+            settings["SEED"] = location.seed
+        if location.stage in _CLASSES:
+            overrides["DATASET.SUBSAMPLE_CLASSES"] = _CLASSES[location.stage]
+        dataset_file, recipe_file = (
+            f"configs/datasets/{location.dataset}.yaml",
+            f"configs/{kind.recipe_file(location.recipe)}",
+        )
+        if not _exists(dataset_file):
+            dataset_file, overrides["DATASET.NAME"] = "", dataset_by_config(location.dataset).__name__
+        if not _exists(recipe_file) and location.recipe in (POCKET, kind.method.default_recipe):
+            recipe_file = ""
+        return replace(
+            asked,
+            dataset_file=asked.dataset_file or dataset_file,
+            recipe_file=asked.recipe_file or recipe_file,
+            settings={**settings, **asked.settings},
+            overrides={**overrides, **asked.overrides},
+            eval_only=asked.eval_only or self.model is not None,
+            model=asked.model or str(self.model or ""),
+            epoch=self.epoch if asked.epoch is None else asked.epoch,
+        )
 
-    def execute(self, *, again: bool = False) -> bool:
+    def execute(
+        self, resources: Resources, *, again: bool = False, on_report: Callable[[Report], None] | None = None
+    ) -> bool:
         """Start or resume the run, unless it has finished with these same settings. Returns whether it ran."""
         if self._finished_by_the_lineage:
             say(f"Skipping {self.folder}, which has a result")
             return False
-        ran = launch(train.parse(self.arguments()), skip_finished=not again) is not None
+        result = train(self.request(), resources=resources, skip_finished=not again, on_report=on_report)
         (self.folder / ERROR_FILE).unlink(missing_ok=True)
-        return ran
+        return not result.skipped
 
 
-def selected_trainer(name: str, options: tuple[str, ...]) -> str:
-    words = _split_flags(options)[1]
-    return METHODS.select(name, dict(zip(words[::2], words[1::2], strict=False)))
+def method_kind(trainer: str) -> MethodKind:
+    if trainer not in METHODS.all() and dassl.is_third_party(trainer):
+        return third_party_kind(trainer)
+    return METHODS.get(trainer)
 
 
-def published_recipe(trainer: str, protocol: str, dataset: str, shots: int) -> Recipe:
+def selected_trainer(name: str, asked: RunRequest) -> str:
+    return name if dassl.is_third_party(name) else METHODS.select(name, asked.overrides)
+
+
+def published_recipe(trainer: str, protocol: Protocol, dataset: str, shots: int) -> Recipe:
     """The recipe for training on ``dataset``."""
-    kind = dataset_by_config(dataset)
+    kind, has_groups = dataset_by_config(dataset), protocol is GROUP_ROBUSTNESS
     # No method has a published recipe for groups. They take base-to-new's, for the data set's epochs.
-    like = "base2new" if protocol == "group_robustness" else protocol
-    recipe = Recipe(POCKET) if kind.suite == POCKET else METHODS.get(trainer).recipe(like, kind.config, shots)
-    epochs = ("OPTIM.MAX_EPOCH", str(kind.epochs)) if protocol == "group_robustness" and kind.epochs else ()
-    return recipe._replace(options=(*recipe.options, *epochs))
+    like = BASE2NEW if has_groups else protocol
+    recipe = Recipe(POCKET) if kind.suite == POCKET else method_kind(trainer).recipe(like, kind.config, shots)
+    epochs = {"OPTIM.MAX_EPOCH": kind.epochs} if has_groups and kind.epochs else {}
+    return recipe._replace(options={**recipe.options, **epochs})
 
 
 def suite_members(suite: str, role: str) -> list[str]:
@@ -127,8 +149,9 @@ def source_of(dataset: str) -> str:
     return sources[0]
 
 
-def execute_chain(chain: list[Run]) -> dict[Path, str]:
+def execute_chain(chain: list[Run], resources: Resources) -> dict[Path, str]:
     """Carry out a training run and then its evaluations. Returns each failure's cause, by folder."""
+    import_modules(chain[0].asked.imports)  # this may be a new process
     failures: dict[Path, str] = {}
     retrained = False
     for run in chain:
@@ -136,7 +159,7 @@ def execute_chain(chain: list[Run]) -> dict[Path, str]:
             failures[run.folder] = "its training run failed"
             continue
         try:
-            ran = run.execute(again=retrained)  # results of an earlier model would be stale
+            ran = run.execute(resources, again=retrained)  # results of an earlier model would be stale
             retrained = retrained or (ran and run.model is None)
         except Exception as error:  # whatever it was, the other runs go on
             failures[run.folder] = describe(error) if isinstance(error, EXPECTED) else repr(error)
@@ -156,9 +179,4 @@ def _record(run: Run, cause: str) -> None:
 
 
 def _exists(config: str) -> bool:
-    return Path("configs", config).exists() or (CONFIGS / config).exists()
-
-
-def _split_flags(words: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    pairs = tuple(train.parse(words).opts)
-    return words[: len(words) - len(pairs)], pairs
+    return Path(config).exists() or (CONFIGS.parent / config).exists()

@@ -2,54 +2,77 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import redirect_stdout
 from dataclasses import replace
 from multiprocessing import active_children, get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from clip_patch.errors import InputError, first_line
-from m3pl.console import say
 from m3pl.experiments.runs import Run, execute_chain
+from m3pl.support.logs import NOTICE, at_level, say
+from m3pl.training.plan import Resources
 
 Chain = list[Run]
 Failures = dict[Path, str]
+SetUp = Callable[[], None]  # called first in each new process
 SLURM_DEFAULTS = {"timeout_min": 24 * 60, "gpus_per_node": 1, "cpus_per_task": 8}
 
 
+class Worker:
+    """Carries out chains, and keeps the backbone loaded between them."""
+
+    current: ClassVar[Worker]  # in a process that serves one device
+
+    def __init__(self) -> None:
+        self.resources = Resources()
+
+    def __call__(self, chain: Chain) -> Failures:
+        with at_level(NOTICE):  # each run's own log has its lines
+            return execute_chain(chain, self.resources)
+
+    @classmethod
+    def start(cls, threads: int, set_up: SetUp) -> None:
+        torch.set_num_threads(threads)
+        set_up()
+        cls.current = cls()
+
+    @classmethod
+    def serve(cls, chain: Chain) -> Failures:
+        return cls.current(chain)
+
+
 def run_here(chains: Sequence[Chain]) -> Failures:
-    failures: Failures = {}
+    failures, worker = Failures(), Worker()
     for number, chain in enumerate(chains, 1):
         say(f"[{number}/{len(chains)}] {chain[0].folder}")
-        failures |= _quietly(chain)
+        failures |= worker(chain)
     return failures
 
 
-def run_on_devices(chains: Sequence[Chain], devices: Sequence[str]) -> Failures:
+def run_on_devices(chains: Sequence[Chain], devices: Sequence[str], set_up: SetUp) -> Failures:
     """Each device takes the next chain when it is free. Its process lives on, and keeps the backbone loaded."""
     waiting, failures = deque(enumerate(chains, 1)), Failures()
     threads = max(1, torch.get_num_threads() // len(devices))
 
     def serve(device: str) -> None:
         while waiting:  # a new process each time that one dies
-            with ProcessPoolExecutor(1, get_context("spawn"), torch.set_num_threads, (threads,)) as process:
+            with ProcessPoolExecutor(1, get_context("spawn"), Worker.start, (threads, set_up)) as process:
                 while True:
                     try:
                         number, chain = waiting.popleft()
                     except IndexError:
                         return
                     say(f"[{number}/{len(chains)}] on {device}: {chain[0].folder}")
-                    placed = [replace(run, options=(*run.options, "DEVICE", device)) for run in chain]
+                    placed = [replace(run, asked=run.asked.overridden({"DEVICE": device})) for run in chain]
                     try:
-                        failures.update(process.submit(_quietly, placed).result())
+                        failures.update(process.submit(Worker.serve, placed).result())
                     except BrokenProcessPool:
                         failures.update(_unfinished(chain, "its process was killed, perhaps for lack of memory"))
                         break
@@ -68,8 +91,12 @@ def run_on_devices(chains: Sequence[Chain], devices: Sequence[str]) -> Failures:
 class Job:
     """A chain for submitit. Runs resume by themselves, so after pre-emption the same call is queued again."""
 
+    def __init__(self, set_up: SetUp) -> None:
+        self.set_up = set_up
+
     def __call__(self, chain: Chain) -> Failures:
-        return execute_chain(chain)
+        self.set_up()
+        return Worker()(chain)
 
     def checkpoint(self, chain: Chain) -> Any:
         import submitit
@@ -77,7 +104,7 @@ class Job:
         return submitit.helpers.DelayedSubmission(self, chain)
 
 
-def run_as_jobs(chains: Sequence[Chain], cluster: str, settings: dict[str, Any], logs: Path) -> Failures:
+def run_as_jobs(chains: Sequence[Chain], cluster: str, settings: dict[str, Any], logs: Path, set_up: SetUp) -> Failures:
     try:
         import submitit
     except ImportError:
@@ -94,18 +121,12 @@ def run_as_jobs(chains: Sequence[Chain], cluster: str, settings: dict[str, Any],
     at_once = len(chains) if cluster == "slurm" else 1  # the local executor has no queue
     for start in range(0, len(chains), at_once):
         group = chains[start : start + at_once]
-        for job, chain in zip(executor.map_array(Job(), group), group, strict=True):
+        for job, chain in zip(executor.map_array(Job(set_up), group), group, strict=True):
             try:
                 failures |= job.result()
             except submitit.core.utils.UncompletedJobError as error:
                 failures |= _unfinished(chain, f"job {job.job_id} ended early: {first_line(error)}")
     return failures
-
-
-def _quietly(chain: Chain) -> Failures:
-    """Each run's own log has its lines."""
-    with open(os.devnull, "w", encoding="utf-8") as nowhere, redirect_stdout(nowhere):
-        return execute_chain(chain)
 
 
 def _unfinished(chain: Chain, cause: str) -> Failures:

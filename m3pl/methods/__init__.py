@@ -1,7 +1,14 @@
 """What a file in trainers/ builds on."""
 
-from m3pl.methods.base import Features, Method, Recipe, register
-from m3pl.methods.step import Step
+from clip_patch.edits import Edit, Site
+from m3pl.config.settings import PRECISIONS, Role, setting
+from m3pl.methods.base import Features, Method, Objective
+from m3pl.methods.recipes import Recipe, Recipes
+from m3pl.methods.registry import register
+from m3pl.methods.step import Part, Step
 from m3pl.methods.wording import Classes, Wording
 
-__all__ = ["Classes", "Features", "Method", "Recipe", "Step", "Wording", "register"]
+__all__ = [
+    "PRECISIONS", "Classes", "Edit", "Features", "Method", "Objective", "Part", "Recipe", "Recipes",
+    "Role", "Site", "Step", "Wording", "register", "setting",
+]  # fmt: skip

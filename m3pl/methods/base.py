@@ -1,102 +1,129 @@
-"""The base class of every method."""
+"""The base class of every method, and of the further loss terms that a method can hold."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from yacs.config import CfgNode
 
-from clip_patch.spec import Spec, TowerSpec
-from clip_patch.errors import InputError
 from clip_patch.backbone import Backbone
-from clip_patch.edits import Edits, prompt_edits
-from clip_patch.text import TextStates
-from m3pl.config.checks import check_at_least
+from clip_patch.edits import Edits, pair_count, prompt_edits
+from m3pl.config.settings import PRECISIONS, Role, Setting, defaults_of, setting
+from m3pl.config.settings import Settings as AnySettings
 from m3pl.methods import optim
+from m3pl.methods.recipes import Recipes
 from m3pl.methods.step import Part, Step
-from m3pl.methods.wording import Classes, Wording, check_length, template_rows
-from m3pl.registry import METHODS
+from m3pl.methods.text_cache import TextCache
+from m3pl.methods.wording import Classes, Wording
 
-T = TypeVar("T")
-_REMEMBERED = 16
-
-
-class Recipe(NamedTuple):
-    name: str  # of a file in configs/trainers/<Trainer>/
-    options: tuple[str, ...] = ()  # KEY VALUE pairs on top of it
-    variant: str = ""  # a further level in the output folders, where the lineage has one
+# In a plain `defaults` dict, the lineage's own names for depths keep their meaning.
+_LINEAGE_DEPTHS = {
+    "PROMPT_DEPTH": Role.DEPTH,
+    "PROMPT_DEPTH_TEXT": Role.TEXT_DEPTH,
+    "PROMPT_DEPTH_VISION": Role.VISION_DEPTH,
+}
 
 
 class Features(NamedTuple):
-    """The unprompted CLIP's unnormalised image features (N, E) without augmentation, and their labels (N,)."""
+    """The frozen backbone's unnormalised image features (N, E) without augmentation, and their labels (N,)."""
 
     features: Tensor
     labels: Tensor
 
 
+class Passes(NamedTuple):
+    """What a step or a prediction costs, in forward passes. A backward pass counts as one more."""
+
+    image: float  # for each image
+    text: float  # over all the classes' sentences, for the whole batch
+
+
+class LineageFormat(NamedTuple):
+    """How a method's tensors lie in the checkpoints of its authors' code."""
+
+    settings: Callable[[Mapping[str, Tensor]], dict[str, Any] | None]  # what saved tensors imply; None if another's
+    views: Callable[[Any], dict[str, Tensor] | None]  # of a method's tensors, under the authors' keys
+
+
 # Further loss terms, by name, from a part of the batch, its image features (b, E) and their pair.
-ExtraTerms = Callable[[Part, Tensor, int], dict[str, Tensor]]
+Terms = Callable[[Part, Tensor, int], dict[str, Tensor]]
 
 
-def no_terms(part: Part, features: Tensor, pair: int) -> dict[str, Tensor]:
-    return {}
+class Objective:
+    """Loss terms that can join any prompt method's own. Its running state lies in the method's buffers."""
+
+    class Settings(AnySettings):
+        pass
+
+    node: ClassVar[str] = ""  # its keys start with TRAINER.<node>, if they are not among the method's own
+    uses_unlabelled: ClassVar[bool] = False
+    replayable: ClassVar[bool] = False
+    image_passes: ClassVar[int] = 0  # further ones, for each image of a step
+
+    def __init__(self, method: Method, settings: Any, class_count: int) -> None:
+        self.method, self.settings = method, settings
+
+    def fit(self, classes: Classes, train: Callable[[], Features]) -> None:
+        """Learn from frozen features, before any step."""
+
+    def terms(self, step: Step, text: Tensor) -> Terms:
+        """Called once a step, with its held text features (M, C, E)."""
+        return lambda *_: {}
 
 
 class Method(nn.Module):
-    """Owns its learnt tensors and nothing else: CLIP is not a submodule, and class names are an input."""
+    """Owns its learnt tensors and nothing else: the backbone is not a submodule, and class names are an input."""
 
-    defaults: ClassVar[dict[str, Any]] = {}  # the keys under TRAINER.<NODE>, beside PREC
+    class Settings(AnySettings):
+        """The keys under TRAINER.<NODE>."""
+
+        PREC: str = setting("fp16", choices=PRECISIONS, role=Role.PRECISION)
+
+    defaults: ClassVar[dict[str, Any]] = {}  # a short way to write `Settings`, without types or bounds
+    node: ClassVar[str] = ""  # if it is not the class's name in capitals
     folder: ClassVar[str] = "prompt_learner"  # of its checkpoints
     default_recipe: ClassVar[str] = "default"  # used without --config-file
+    recipes: ClassVar[Recipes] = Recipes()
+    lineage: ClassVar[LineageFormat | None] = None
+    objective_types: ClassVar[tuple[type[Objective], ...]] = ()
     iterative: ClassVar[bool] = True  # False if `fit` is all the learning there is
     learns: ClassVar[bool] = True
     uses_unlabelled: ClassVar[bool] = False  # whether its steps read DATASET.UNLABELLED
-    # A CUDA graph repeats the first step's kernels. A class sets this, which is not inherited, if its step reads
-    # nothing that changes but tensors on the device: not `step.generator`, `step.host_labels` or Python's state.
+    # A CUDA graph repeats a step's kernels. A class sets this, which is not inherited, if its step reads nothing that
+    # changes but `step.branch` and tensors on the device: not `step.generator`, `step.host_labels` or Python's state.
     replayable: ClassVar[bool] = False
     is_default: ClassVar[bool] = False  # used without --trainer
     keeps_phrase: ClassVar[bool] = False  # whether the rest of CTX_INIT stays as fixed words before the name
-    counted_in_epochs: ClassVar[tuple[str, ...]] = ()  # settings that stretch with MAX_EPOCH
     ignored_keys: ClassVar[tuple[str, ...]] = ("SCHEDULER.MIN_LR", "SCHEDULER.WARMUP_STEPS")
 
     clip: Backbone
     wording: Wording | None = None
 
-    def __init__(self, clip: Backbone, settings: CfgNode, class_count: int) -> None:
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "defaults" in vars(cls):
+            names = {"__module__": cls.__module__, "__qualname__": f"{cls.__qualname__}.Settings"}  # for pickle
+            untyped = type("Settings", (Method.Settings,), names)
+            vars(untyped)["fields"].update(_untyped_fields(cls.defaults, cls.Settings.fields))
+            type.__setattr__(cls, "Settings", untyped)
+        cls.defaults = defaults_of(cls.Settings.fields)
+
+    def __init__(self, clip: Backbone, settings: Any, class_count: int) -> None:
         super().__init__()
         object.__setattr__(self, "clip", clip)
-        self.settings = settings
-        self._remembered: dict[Hashable, Any] = {}
+        self.settings, self.text_cache = settings, TextCache(clip)
+        self.objectives: list[Objective] = []  # made once the method is whole
 
     # What a method is
 
     @classmethod
-    def node(cls) -> str:
-        return cls.__name__.upper()
-
-    @classmethod
-    def config_keys(cls) -> dict[str, Any]:
-        """Every key that it reads, in full, with its default."""
-        own = {"PREC": "fp16", **cls.defaults}
-        return {f"TRAINER.{cls.node()}.{key}": value for key, value in own.items()}
-
-    @classmethod
-    def recipe_file(cls, name: str) -> str:
-        """Below configs/."""
-        return f"trainers/{cls.__name__}/{name}.yaml"
-
-    @classmethod
-    def recipe(cls, protocol: str, dataset: str, shots: int) -> Recipe:
-        """The published recipe for a protocol, when training on the data set of this config name."""
-        return Recipe(cls.default_recipe)
-
-    @classmethod
     def prompts_vision(cls, settings: Mapping[str, Any]) -> bool:
-        """If not, image features never change, and a ResNet backbone will do."""
+        """Whether it edits the vision tower. If not, a ResNet backbone will do."""
         return False
 
     @classmethod
@@ -105,17 +132,16 @@ class Method(nn.Module):
         return ""
 
     @classmethod
-    def depth_limits(cls, shape: Spec) -> dict[str, int]:
-        """The most that each of its depth settings can be on this backbone."""
-        text = shape.text.layers
-        vision = shape.vision.layers if isinstance(shape.vision, TowerSpec) else text
-        limits = {"PROMPT_DEPTH": min(text, vision), "PROMPT_DEPTH_TEXT": text, "PROMPT_DEPTH_VISION": vision}
-        return {key: limit for key, limit in limits.items() if key in cls.defaults}
-
-    @classmethod
     def one_pair(cls, config: Mapping[str, Any]) -> dict[str, Any] | None:
         """For distilling: the trainer, with its keys, that has the shape of one of this run's several pairs."""
         return None
+
+    def passes(self, batch: int, *, training: bool) -> Passes:
+        """For the estimate of a run's time."""
+        vision, text = self.vision_edits(), self.text_edits()
+        if training:
+            return Passes(2 * pair_count(vision) if vision else 1, 2 * pair_count(text) if text else 0)
+        return Passes(pair_count(vision), 0)
 
     # Inference
 
@@ -141,13 +167,13 @@ class Method(nn.Module):
         return self.adapt(self.clip.vision(images))
 
     def adapt(self, frozen: Tensor) -> Tensor:
-        """Without vision prompts: CLIP's own features (B, E), which are cached -> (B, M, E)."""
+        """Without vision edits: the backbone's own features (B, E), which are cached -> (B, M, E)."""
         return F.normalize(frozen, dim=-1)[:, None]
 
     def text_features(self, classes: Classes) -> Tensor:
         """(M, C, E), normalised."""
         if edits := self.text_edits():
-            return F.normalize(self.clip.text(self.sentences(classes, self.wording), edits), dim=-1)
+            return self.encode_classes(classes, edits)
         return self.frozen_text_features(classes.template, classes.names)[None]
 
     def prepare(self, classes: Classes) -> Any:
@@ -164,17 +190,17 @@ class Method(nn.Module):
         """A step's random choices, made on the CPU from the whole batch's labels. They arrive as `step.drawn`."""
         return torch.empty(0)
 
+    def branch(self, drawn: Tensor, generator: torch.Generator) -> Hashable:
+        """A choice that decides which kernels run. It arrives as `step.branch`, and each value gets a CUDA graph."""
+        return None
+
     def train_step(self, step: Step) -> None:
         text = step.hold(self.text_features)
-        extra = self.extra_terms(step, text)
+        further = self.objective_terms(step, text)
         for part in step.parts():
             features = self.image_features(part.images)
             ce = F.cross_entropy(self.logits(features, text)[:, 0], part.labels)
-            part.backward(ce=ce, **extra(part, features[:, 0], 0))
-
-    def extra_terms(self, step: Step, text: Tensor) -> ExtraTerms:
-        """Where a plug-in adds to the loss, given the step's held text features."""
-        return no_terms
+            part.backward(ce=ce, **further(part, features[:, 0], 0))
 
     def fit(self, classes: Classes, train: Callable[[], Features], val: Callable[[], Features] | None) -> None:
         """Learn from frozen features, before any step. Random draws are seeded."""
@@ -186,76 +212,33 @@ class Method(nn.Module):
         return optim.build_optimizer(list(self.parameters()), cfg.OPTIM)
 
     def rate(self, cfg: CfgNode, step: int, steps_per_epoch: int) -> float:
-        """The learning rate for ``step``, counted from 0."""
+        """OPTIM.LR as scheduled for ``step``, from 0. A group with a rate of its own follows in proportion."""
         return optim.epoch_rate(cfg.OPTIM, step // steps_per_epoch)
-
-    # The lineage's checkpoints
-
-    @classmethod
-    def lineage_settings(cls, tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
-        """The settings that saved tensors imply, or None if they are not this method's."""
-        return None
-
-    def lineage_tensors(self) -> dict[str, Tensor]:
-        """Views of the learnt tensors, under the lineage's keys."""
-        raise InputError(f"The lineage has no checkpoint format for {type(self).__name__}. Use --format prompts.")
 
     # Helpers for subclasses
 
-    def require(self, **least: float) -> None:
-        """Refuse settings below these values."""
-        for key, value in least.items():
-            full_key = next(known for known in self.config_keys() if known.endswith(f".{key}"))
-            check_at_least(full_key, self.settings[key], value)
-
-    def remember(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Compute once what depends on no learnt tensor."""
-        key = (key, self.clip.device, self.clip.text.chunk_tokens)
-        if key not in self._remembered:
-            if len(self._remembered) == _REMEMBERED:
-                del self._remembered[next(iter(self._remembered))]
-            self._remembered[key] = compute()
-        value: T = self._remembered[key]
-        return value
+    def objective_terms(self, step: Step, text: Tensor) -> Terms:
+        each = [objective.terms(step, text) for objective in self.objectives]
+        return lambda *inputs: {name: term for terms in each for name, term in terms(*inputs).items()}
 
     def encode_classes(
-        self, classes: Classes, prompts: Tensor, wording: Wording | None = None, *, recompute: bool = False
+        self, classes: Classes, edits: Edits | Tensor, wording: Wording | None = None, *, recompute: bool = False
     ) -> Tensor:
-        """Normalised text features (M, C, E) for prompts (M, J, n, D), in the method's own wording by default."""
-        sentences = self.sentences(classes, wording or self.wording)
-        return F.normalize(self.clip.text(sentences, prompt_edits(prompts), recompute=recompute), dim=-1)
-
-    def sentences(self, classes: Classes, wording: Wording | None) -> TextStates:
-        """The classes in ``wording``, or without one in the data set's fixed prompt."""
-
-        def embed() -> TextStates:
-            tokenizer, names = self.clip.tokenizer, classes.names
-            rows = wording.rows(classes, tokenizer) if wording else template_rows(classes.template, names, tokenizer)
-            return self.pack(rows, names)
-
-        return self.remember((wording, classes), embed)
-
-    def encode_template(self, template: str, names: Sequence[str]) -> Tensor:
-        """Unnormalised features (C, E) of a fixed prompt."""
-        return self.clip.text.forward(self.pack(template_rows(template, names, self.clip.tokenizer), names))[0]
+        """Normalised text features (M, C, E) under edits or prompts (M, J, n, D), by default in its own wording."""
+        sentences = self.text_cache.sentences(classes, wording or self.wording)
+        edits = prompt_edits(edits) if isinstance(edits, Tensor) else edits
+        return F.normalize(self.clip.text(sentences, edits, recompute=recompute), dim=-1)
 
     def frozen_text_features(self, template: str, names: tuple[str, ...]) -> Tensor:
-        return self.remember((template, names), lambda: F.normalize(self.encode_template(template, names), dim=-1))
-
-    def zero_shot_logits(self, classes: Classes, frozen: Tensor) -> Tensor:
-        """(N, C), from CLIP's own features (N, E)."""
-        text = self.frozen_text_features(classes.template, classes.names)
-        return self.clip.logit_scale * F.normalize(frozen, dim=-1) @ text.T
-
-    def pack(self, rows: Sequence[Sequence[int]], names: Sequence[str]) -> TextStates:
-        check_length(rows, names, self.clip.text)
-        return self.clip.text.embed(rows)
+        """(C, E), normalised, and computed once."""
+        return self.text_cache.frozen_features(template, names)
 
 
-M = TypeVar("M", bound=type[Method])
-
-
-def register(method: M) -> M:
-    """Make a method available as ``--trainer <class name>``."""
-    METHODS.add(method)
-    return method
+def _untyped_fields(defaults: Mapping[str, Any], inherited: Mapping[str, Setting]) -> dict[str, Setting]:
+    """A whole-number default says nothing of the type, so it takes any number."""
+    return {
+        name: replace(inherited[name], default=value)
+        if name in inherited
+        else Setting(value, role=_LINEAGE_DEPTHS.get(name), fractional=name not in _LINEAGE_DEPTHS)
+        for name, value in defaults.items()
+    }

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, optim
 from yacs.config import CfgNode
 
@@ -19,7 +20,10 @@ def build_optimizer(parameters: Sequence[Tensor], settings: CfgNode) -> optim.Op
     try:
         if settings.NAME == "sgd":
             momentum = {"momentum": settings.MOMENTUM, "dampening": settings.SGD_DAMPNING}
-            return optim.SGD(parameters, nesterov=settings.SGD_NESTEROV, fused=fused, **momentum, **common)
+            fused = None if settings.SGD_DAMPNING else fused
+            return with_momentum(
+                optim.SGD(parameters, nesterov=settings.SGD_NESTEROV, fused=fused, **momentum, **common)
+            )
         if settings.NAME == "rmsprop":
             return optim.RMSprop(parameters, momentum=settings.MOMENTUM, alpha=settings.RMSPROP_ALPHA, **common)
         if settings.NAME == "radam":
@@ -28,6 +32,17 @@ def build_optimizer(parameters: Sequence[Tensor], settings: CfgNode) -> optim.Op
         return kind(parameters, amsgrad=settings.NAME == "amsgrad", fused=fused, **adam)
     except ValueError as error:
         raise InputError(f"Correct the OPTIM settings: {error}.") from None
+
+
+def with_momentum(sgd: optim.SGD) -> optim.SGD:
+    """Fused SGD leaves its momentum uninitialised if float16 overflows in the first step.
+
+    Without dampening, a momentum of zero gives the same first step.
+    """
+    for group in sgd.param_groups:
+        for parameter in group["params"] if group["fused"] and group["momentum"] else ():
+            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return sgd
 
 
 def epoch_rate(settings: CfgNode, epoch: int) -> float:

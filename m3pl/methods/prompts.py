@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clip_patch.errors import InputError
 from clip_patch.backbone import Backbone
-from m3pl.console import warn
+from clip_patch.errors import InputError
 from m3pl.methods.wording import Wording, readable
+from m3pl.support.logs import warn
 
 INIT_STD = 0.02
 LONGEST_WORDED_CONTEXT = 4
@@ -50,11 +50,6 @@ def deep_text_prompts(clip: Backbone, phrase: str, depth: int, length: int) -> t
     elif phrase.strip():
         warn(f"As in the authors' code, CTX_INIT is ignored for more than {LONGEST_WORDED_CONTEXT} vectors.")
     return prompts, wording
-
-
-def refuse_several(settings: Mapping[str, Any], key: str) -> None:
-    if settings.get(key, 1) != 1:
-        raise InputError(f"This trainer has one set of prompts, so {key} must be 1. `m3pl list` shows the others.")
 
 
 def lineage_layers(text: Tensor | None = None, vision: Tensor | None = None) -> dict[str, Tensor]:

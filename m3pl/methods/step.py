@@ -6,14 +6,15 @@ these add up to the whole batch's loss and gradient, however the batch was cut.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from m3pl.methods.wording import Classes
-from m3pl.world import World
+from m3pl.support.processes import Processes
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,18 @@ class Part:
         for name, term in terms.items():
             self.step.terms[name] = self.step.terms.get(name, 0) + term.detach() * self.share
 
-    def among(self, features: Tensor, everyone: Tensor | None) -> Tensor:
+    def within(self, features: Tensor, whole_batch: Tensor | None) -> Tensor:
         """Put this part's live features among the whole batch's, for a term that couples images.
 
         Every part states such a term in full, so its own rows' gradient must undo the share.
         """
-        if everyone is None:
+        if whole_batch is None:
             return features
         fixed = features.detach()
         own = fixed + (features - fixed) / self.share
-        return torch.cat([everyone[: self.rows.start], own, everyone[self.rows.stop :]])
+        return torch.cat([whole_batch[: self.rows.start], own, whole_batch[self.rows.stop :]])
+
+    among = within  # its earlier name
 
 
 class Step:
@@ -56,11 +59,12 @@ class Step:
         generator: torch.Generator,
         drawn: Tensor,
         *,
+        branch: Hashable = None,
         unlabelled: Tensor | None = None,
         batch_size: int = 0,
         micro_batch: int = 0,
         scale: Callable[[Tensor], Tensor] = lambda loss: loss,
-        world: World | None = None,
+        processes: Processes | None = None,
     ) -> None:
         """``labels`` are the whole batch's, on the CPU; ``images`` are this process's share of it."""
         self.host_labels = labels
@@ -68,18 +72,19 @@ class Step:
         self.classes = classes
         self.generator = generator  # gives the same draws in every process, and after resuming
         self.drawn = drawn.to(images.device, non_blocking=True)  # by `Method.draw`
+        self.branch: Any = branch  # by `Method.branch`
         self.batch_size = batch_size or len(labels)  # as configured; a tiny data set gives fewer
         self.scale = scale
         self.terms: dict[str, Tensor] = {}
         self._images, self._micro_batch = images, micro_batch or len(labels)
         self.unlabelled = unlabelled
-        self._world = world or World()
+        self._processes = processes or Processes()
         self._held: list[tuple[Tensor, Tensor, slice | None]] = []
 
     def parts(self, most: int | None = None) -> Iterator[Part]:
         """Cut this process's images into near-equal parts that fit in memory, of ``most`` at most."""
         count, size = len(self._images), min(self._micro_batch, most or self._micro_batch)
-        first = start = self._world.share(len(self.labels)).start
+        first = start = self._processes.share(len(self.labels)).start
         for images in self._images.tensor_split(-(-count // size)) if count else ():
             rows = slice(start, start + len(images))
             own = slice(rows.start - first, rows.stop - first)
@@ -88,28 +93,30 @@ class Step:
 
     def hold(self, encode: Callable[[Classes], Tensor]) -> Tensor:
         """Compute text features (M, C, E) once, detached. Their gradient goes through the tower at the end."""
-        world, count = self._world, len(self.classes)
-        rows = world.share(count) if 1 < world.size <= count else None
+        processes, count = self._processes, len(self.classes)
+        rows = processes.share(count) if 1 < processes.size <= count else None
         live = encode(self.classes if rows is None else self.classes.share(rows))
-        held = live.detach() if rows is None else world.gather(live.detach(), count, dim=1)
+        held = live.detach() if rows is None else processes.gather(live.detach(), count, dim=1)
         if live.requires_grad:
             self._held.append((live, held.requires_grad_(), rows))
         return held
 
-    def everyone(self, encode: Callable[[Part], Tensor], width: int) -> Tensor | None:
-        """The whole batch's features, for `Part.among`; None if one part is the whole batch."""
-        is_whole = self._world.size == 1 and len(self._images) <= self._micro_batch
+    def whole_batch(self, encode: Callable[[Part], Tensor], width: int) -> Tensor | None:
+        """The whole batch's features, for `Part.within`; None if one part is the whole batch."""
+        is_whole = self._processes.size == 1 and len(self._images) <= self._micro_batch
         return None if is_whole else self.gather(encode, width)
+
+    everyone = whole_batch  # its earlier name
 
     def gather(self, encode: Callable[[Part], Tensor], width: int) -> Tensor:
         """The whole batch's features (B, width), from a pass without gradients."""
         with torch.no_grad():
             own = [torch.zeros(0, width, device=self.labels.device), *map(encode, self.parts())]
-        return self._world.gather(torch.cat(own), len(self.labels), dim=0)
+        return self._processes.gather(torch.cat(own), len(self.labels), dim=0)
 
     def finish(self) -> None:
         """Send the gradients that gathered on held features through the text tower."""
         while self._held:
             live, held, rows = self._held.pop()
             gradient = torch.zeros_like(held) if held.grad is None else held.grad
-            torch.autograd.backward(live, gradient if rows is None else self._world.sum(gradient)[:, rows])
+            torch.autograd.backward(live, gradient if rows is None else self._processes.sum(gradient)[:, rows])

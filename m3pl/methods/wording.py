@@ -9,8 +9,8 @@ from clip_patch.errors import InputError
 from clip_patch.sentences import slot
 from clip_patch.text import TextTransformer
 from clip_patch.tokenizer import Tokenizer
-from m3pl.console import listing, warn
-from m3pl.data.dataset import DEFAULT_TEMPLATE
+from m3pl.config.defaults import DEFAULT_TEMPLATE
+from m3pl.support.logs import listing, warn
 
 POSITIONS = ("end", "middle", "front")
 

@@ -1,3 +1,3 @@
 #!/usr/bin/env bash
 # Train on the base classes, and test on them.
-LINEAGE_TRAINER=IVLP exec bash "$(dirname "$0")/../run.sh" m3pl.experiments.script LPT base2new_train "DATASET SEED [CFG] [GPU]" "$@"
+LINEAGE_TRAINER=IVLP exec bash "$(dirname "$0")/../run.sh" m3pl.cli.script LPT base2new_train "DATASET SEED [CFG] [GPU]" "$@"

@@ -1,3 +1,3 @@
 #!/usr/bin/env bash
 # Test the prompts in WEIGHTS/seed<SEED> on another data set.
-exec bash "$(dirname "$0")/../run.sh" m3pl.experiments.script PromptSRC reproduce_xd "DATASET SEED WEIGHTS [CFG] [GPU]" "$@"
+exec bash "$(dirname "$0")/../run.sh" m3pl.cli.script PromptSRC reproduce_xd "DATASET SEED WEIGHTS [CFG] [GPU]" "$@"

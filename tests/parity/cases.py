@@ -1,27 +1,15 @@
 """Run a reference case through the real trainer: from image files and a checkpoint of the lineage's."""
 
 import json
-from pathlib import Path
 
-import numpy as np
 import torch
 from PIL import Image
 
-from m3pl.config.defaults import all_defaults
-from tests.parity import tiny_clip
+from m3pl.methods.registry import all_defaults
+from m3pl.verification import authors, tiny_clip
 
 
-class Case:
-    def __init__(self, name):
-        self.arrays = np.load(Path(__file__).with_name(f"{name}.npz"), allow_pickle=False)
-        self.config, self.meta = (json.loads(str(self.arrays[key])) for key in ("config", "meta"))
-
-    def __getitem__(self, key):
-        return torch.from_numpy(self.arrays[key])
-
-    def under(self, prefix):
-        return {key.removeprefix(prefix): self[key] for key in self.arrays if key.startswith(prefix)}
-
+class Case(authors.Case):
     def save(self, prefix, path):
         torch.save({"state_dict": self.under(prefix), "epoch": 1}, path)
         return path

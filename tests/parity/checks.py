@@ -1,32 +1,18 @@
 """Compare a run with a reference case, at the tolerances in README.md."""
 
-import copy
-
 import torch
 from torch.testing import assert_close
 
 import m3pl
 from m3pl.evaluation.scores import combine
-from tests.parity import tiny_clip
+from m3pl.verification.authors import NAMES
 from tests.parity.cases import evaluation_images
 
 LOGITS, LOSSES, COSINES, GRADIENTS, FINAL, RATES = 3e-4, 1e-4, 3e-6, 1e-4, 1e-5, 1e-12
-NAMES = {"seen": tiny_clip.CLASS_NAMES, "unseen": tiny_clip.UNSEEN_CLASS_NAMES}
 
 
 def close(ours, theirs, tolerance):
     assert_close(torch.as_tensor(ours).double().cpu(), theirs.double(), atol=tolerance, rtol=0)
-
-
-def under_lineage_keys(method, values):
-    """Lay out one value for each parameter as the lineage's checkpoints do."""
-    kept = copy.deepcopy(method.state_dict())
-    with torch.no_grad():
-        for parameter, value in zip(method.parameters(), values, strict=True):
-            parameter.copy_(0 if value is None else value)
-        laid_out = {key: view.clone() for key, view in method.lineage_tensors().items()}
-    method.load_state_dict(kept)
-    return laid_out
 
 
 def close_gradients(ours, theirs):

@@ -1,0 +1,75 @@
+"""The settings that follow from a run's method: its recipe, its depths on this backbone, and its schedule."""
+
+from __future__ import annotations
+
+import math
+
+from clip_patch.errors import InputError
+from clip_patch.weights.files import file_digest
+from clip_patch.weights.sources import POCKET
+from m3pl.config.defaults import BACKBONE, TEACHER, TRAINER
+from m3pl.config.layers import Layers
+from m3pl.config.parsing import read_yaml
+from m3pl.config.settings import Role
+from m3pl.methods.registry import METHODS, MethodKind
+from m3pl.runs.checkpoint import Checkpoint
+from m3pl.runs.store import read_checkpoint
+from m3pl.support.installation import CONFIGS
+from m3pl.support.logs import listing, warn
+
+FEWEST_STEPS, MOST_STEPS, WARMUP_SHARE = 150, 5000, 0.2
+_FROM_THE_TEACHER = ("DATASET.", "INPUT.", "SEED", "TEST.SPLIT", BACKBONE)
+
+
+def use_own_recipe(layers: Layers, kind: MethodKind, name: str = "") -> None:
+    """Without --config-file: the method's pocket recipe for the pocket model, else its usual one."""
+    names = [POCKET] if layers.flat()[BACKBONE] == POCKET else []
+    files = [CONFIGS / kind.recipe_file(each) for each in (*names, name or kind.method.default_recipe)]
+    layers.use_recipe(next((file for file in files if file.exists()), CONFIGS / "trainers/default.yaml"))
+
+
+def fit_to_data(layers: Layers, kind: MethodKind, images: int) -> None:
+    """Stretch a recipe made for 16 shots, so that any amount of data gets a sound number of steps."""
+    flat = layers.flat()
+
+    def unless_written(key: str, value: float) -> int:
+        layers.adjusted[key] = flat[key] if layers.strength(key) else max(1, round(value))
+        return int(layers.adjusted[key])
+
+    batch = unless_written("DATALOADER.TRAIN_X.BATCH_SIZE", min(flat["DATALOADER.TRAIN_X.BATCH_SIZE"], images))
+    batches = max(1, images // batch)
+    steps = min(max(flat["OPTIM.MAX_EPOCH"] * batches, FEWEST_STEPS), MOST_STEPS)
+    # A warm-up of one whole epoch needs a second epoch to learn in.
+    epochs = unless_written("OPTIM.MAX_EPOCH", max(2, math.ceil(steps / batches)))
+    unless_written("SCHEDULER.WARMUP_STEPS", WARMUP_SHARE * epochs * batches)
+    for key in kind.keys_with(Role.EPOCHS):
+        unless_written(key, flat[key] * epochs / flat["OPTIM.MAX_EPOCH"])
+
+
+def warn_of_idle_keys(layers: Layers, kind: MethodKind) -> None:
+    flat = layers.flat()
+    chosen_by = [each.key for each in METHODS.selectors.values() if each.choices.get(flat[each.key]) == kind.name]
+    read = {*kind.schema, *chosen_by}
+    idle = [key for key in METHODS.schema() if layers.strength(key) and key not in read]
+    idle += [key for key in kind.method.ignored_keys if layers.strength(key) and flat[key] != layers.defaults[key]]
+    if idle:
+        warn(f"{kind.name} does not read {listing(idle)}. Its own keys start with TRAINER.{kind.node}.")
+
+
+def follow_teacher(layers: Layers) -> Checkpoint:
+    """Take the teacher's data and backbone, and the trainer that is one pair of it. Returns its checkpoint."""
+    teacher = read_checkpoint(layers.flat()[TEACHER])
+    student = teacher.kind.method.one_pair(layers.defaults | teacher.config)
+    if student is None:
+        raise InputError(f"{teacher.path} is of {teacher.trainer}, which has no ensemble of pairs to distil.")
+    if teacher.unfinished:
+        raise InputError(f"{teacher.path} is from a run that stopped after epoch {teacher.epoch}. Finish it first.")
+    if layers.flat()[TRAINER] not in ("", student[TRAINER]):
+        raise InputError(f"Distilling {teacher.trainer} gives {student[TRAINER]}. Leave out --trainer.")
+    layers.inherit(
+        {key: value for key, value in teacher.config.items() if key.startswith(_FROM_THE_TEACHER)}, whole=True
+    )
+    recipe = CONFIGS / METHODS.get(student[TRAINER]).recipe_file("distilled")
+    layers.saved |= student | read_yaml(recipe, layers.schema) | {"RECIPE": recipe.stem}
+    layers.adjusted[f"{TEACHER}_SHA256"] = file_digest(teacher.path)  # another teacher makes another run
+    return teacher

@@ -1,0 +1,151 @@
+"""From a request to a plan: the config, the method, the backbone and the data."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from clip_patch.errors import InputError
+from m3pl import dassl
+from m3pl.api import layering, plugins
+from m3pl.api.classifier import rebuild
+from m3pl.api.request import RunRequest
+from m3pl.config.checks import check_builtin_engine, check_config
+from m3pl.config.defaults import COMBINING, TEACHER, TRAINER, UNLABELLED
+from m3pl.config.layers import Layers
+from m3pl.data.load import load_data
+from m3pl.data.transforms import check_transforms
+from m3pl.evaluation.predictor import Predictor
+from m3pl.methods import Method
+from m3pl.methods.registry import METHODS, MethodKind
+from m3pl.runs import folder
+from m3pl.runs.checkpoint import Checkpoint
+from m3pl.runs.restore import check_trainer
+from m3pl.runs.store import read_checkpoint
+from m3pl.support.devices import choose_device
+from m3pl.support.logs import listing, say
+from m3pl.support.processes import Processes, join
+from m3pl.training.plan import Resources, RunPlan
+
+ENGINES = ("builtin", "dassl")
+
+
+def resolve(request: RunRequest, resources: Resources | None = None) -> RunPlan:
+    """It writes nothing."""
+    resources = resources or Resources()
+    layers, kind, checkpoint, teacher = read_settings(request)
+    on_dassl, cfg = kind is None or request.engine == "dassl", layers.node()
+    check_config(cfg)
+    check_transforms(cfg.INPUT.TRANSFORMS, builtin=not on_dassl)
+    device = choose_device(cfg.DEVICE, use_gpu=cfg.USE_CUDA)
+    processes = join(device)
+    if on_dassl:
+        dassl.check_usable(processes, in_memory=bool(request.images))
+    else:
+        check_builtin_engine(cfg)
+    _say_devices(device, processes)
+    _choose_seed(layers, processes)
+
+    trains = not request.eval_only and (kind is None or kind.method.learns)
+    seen = [mark for source in (checkpoint, teacher) if source for mark in source.seen]
+    data = load_data(layers.node(), trains=trains, seen=seen, in_memory=request.images)
+    if kind is None:
+        return RunPlan(layers.node(), data, None, resources.features, processes, request.eval_only)
+    clip = resources.backbone(cfg, device)
+    layers.follow_backbone(clip.spec.preprocessing, kind.depth_limits(clip.spec))
+    if data.is_own and kind.method.iterative and trains and not request.recipe_file:
+        layering.fit_to_data(layers, kind, len(data.train))
+
+    def load_teacher(names: Sequence[str]) -> Predictor:
+        assert teacher is not None
+        return rebuild(teacher, clip, names).predictor
+
+    return RunPlan(
+        layers.node(),
+        data,
+        clip,
+        resources.features,
+        processes,
+        request.eval_only,
+        checkpoint,
+        teacher and load_teacher,
+    )
+
+
+def read_settings(request: RunRequest) -> tuple[Layers, MethodKind | None, Checkpoint | None, Checkpoint | None]:
+    """The layers of settings; the method, unless it is a third party's; the model to load; the teacher."""
+    if request.engine not in ENGINES:
+        raise InputError(f"The engine must be {' or '.join(ENGINES)}, not {request.engine!r}.")
+    if not request.eval_only and (request.model or request.epoch is not None):
+        raise InputError(
+            "--model-dir and --load-epoch go with --eval-only. To train on from saved prompts, set MODEL.INIT_WEIGHTS."
+        )
+    schema = plugins.schema_for(request)
+    layers = Layers.read(schema, request.dataset_file, request.recipe_file, request.settings, request.overrides)
+    if request.images:
+        layers.adjusted |= {"DATASET.NAME": "", "DATASET.PATH": ""}
+    teacher = layering.follow_teacher(layers) if layers.flat()[TEACHER] and not request.eval_only else None
+    name = layers.flat()[TRAINER]
+    if request.imports and dassl.is_third_party(name):
+        if used := [key for key in COMBINING if layers.flat()[key]]:
+            raise InputError(f"{used[0]} needs one of m3pl's own trainers. Leave it out.")
+        if not request.recipe_file:
+            layering.use_own_recipe(layers, third_party_kind(name))
+        return layers, None, None, None
+
+    kind, checkpoint = _choose_method(request, layers, name.removeprefix(dassl.PREFIX))
+    if not request.recipe_file:
+        layering.use_own_recipe(layers, kind)
+    layering.warn_of_idle_keys(layers, kind)
+    if not kind.method.iterative:
+        layers.adjusted["OPTIM.MAX_EPOCH"] = 1
+    if layers.flat()[UNLABELLED] and not (request.eval_only or teacher or kind.uses_unlabelled):
+        able = [name for name, other in METHODS.all().items() if other.uses_unlabelled]
+        raise InputError(f"{kind.name} cannot use {UNLABELLED}. Leave it out, or use {listing(able)}.")
+    return layers, kind, checkpoint, teacher
+
+
+def third_party_kind(name: str) -> MethodKind:
+    """A Dassl trainer's recipes are looked for as those of a method that says nothing of itself."""
+    return MethodKind(name, type(name, (Method,), {}))
+
+
+def _choose_method(request: RunRequest, layers: Layers, name: str) -> tuple[MethodKind, Checkpoint | None]:
+    """As named; else that of the model to load; else the default."""
+    selector, checkpoint = METHODS.selectors.get(name), None
+    name = name and METHODS.select(name, layers.flat())
+    if source := request.model or layers.flat()["MODEL.INIT_WEIGHTS"]:
+        checkpoint = read_checkpoint(source, request.epoch, name)
+        if request.model and Path(source).is_dir() and request.epoch is None and checkpoint.unfinished:
+            raise InputError(
+                f"The run in {source} stopped after epoch {checkpoint.epoch}. Run its training command again to "
+                f"finish it, or evaluate it as it is with --load-epoch {checkpoint.epoch}."
+            )
+        left_open = selector and not layers.strength(selector.key) and checkpoint.trainer in selector.choices.values()
+        name = checkpoint.kind.name if left_open or not name else name
+        check_trainer(checkpoint, name)
+        layers.inherit(checkpoint.config, whole=request.eval_only)
+    kind = METHODS.get(name or METHODS.default())
+    layers.adjusted[TRAINER] = kind.name
+    if request.eval_only and checkpoint is None and kind.method.learns:
+        raise InputError(f"--eval-only needs a trained model for {kind.name}. Pass --model-dir RUN.")
+    return kind, checkpoint
+
+
+def _choose_seed(layers: Layers, processes: Processes) -> None:
+    """An unseeded run draws a seed and records it, so that it too can be resumed and repeated."""
+    flat = layers.flat()
+    if flat["SEED"] < 0:
+        earlier = folder.earlier_config(Path(flat["RESUME"] or flat["OUTPUT_DIR"]))
+        layers.adjusted["SEED"] = processes.collect(earlier.get("SEED", secrets.randbelow(2**31)))[0]
+        say(f"No --seed was given, so this run uses {layers.adjusted['SEED']}")
+
+
+def _say_devices(device: torch.device, processes: Processes) -> None:
+    if processes.size > 1:
+        say(f"{processes.size} processes share each batch")
+    elif device.type == "cuda" and (count := torch.cuda.device_count()) > 1:
+        say(f"{count} GPUs are visible and one is used. To use all: torchrun --nproc-per-node {count} train.py ...")

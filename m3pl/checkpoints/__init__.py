@@ -1,1 +1,0 @@
-"""Saved prompts, in our format and in the lineage's."""

@@ -1,1 +1,0 @@
-"""Training: the trainer, its built-in host, devices and processes."""

@@ -1,0 +1,99 @@
+"""Image features and scores for a whole part of a data set."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+from yacs.config import CfgNode
+
+from clip_patch.backbone import Backbone
+from clip_patch.errors import InputError
+from m3pl.data.dataset import Images, Splits
+from m3pl.data.loaders import Batch, EvaluationLoader
+from m3pl.data.transforms import Normalise
+from m3pl.evaluation.ensemble import Ensemble, calibration_rows
+from m3pl.evaluation.feature_cache import Batches, FeatureCache
+from m3pl.evaluation.predictor import Predictor
+from m3pl.evaluation.scores import Scores
+from m3pl.methods import Classes, Features, Method
+from m3pl.support.devices import images_at_once
+from m3pl.support.logs import progress
+from m3pl.support.processes import Processes
+
+
+class Evaluator:
+    def __init__(self, clip: Backbone, cfg: CfgNode, data: Splits, processes: Processes, cache: FeatureCache) -> None:
+        self.clip, self.cfg, self.data, self.processes, self.cache = clip, cfg, data, processes, cache
+        self.classes = Classes(data.classnames, data.template, data.ensemble_template)
+        self.normalise = Normalise(cfg.INPUT).to(clip.device)
+
+    def predictor(self, method: Method | None = None) -> Predictor:
+        """Without a method, the zero-shot one."""
+        method = method or Method(self.clip, Method.Settings(), len(self.classes))
+        return Predictor(method, self.classes, self.normalise)
+
+    @torch.no_grad()
+    def scores(self, predictor: Predictor | Ensemble, part: str, loader: Iterable[Batch] | None = None) -> Scores:
+        if isinstance(predictor, Ensemble):
+            batches = ((rows, logits[:, None]) for rows, logits in self._encode(part, loader, predictor))
+        else:
+            batches = ((rows, predictor.logits(features)) for rows, features in self.batches(predictor, part, loader))
+        return Scores.gather(batches, self.data.part(part).labels, self.clip.logit_scale, self.processes)
+
+    @torch.no_grad()
+    def combined(self, predictor: Predictor, part: str) -> Predictor | Ensemble:
+        """As TEST.EARLY_EXIT and TEST.WEIGH_PAIRS ask, to evaluate ``part``. Each process makes the same."""
+        settings = self.cfg.TEST
+        if not (settings.EARLY_EXIT or settings.WEIGH_PAIRS):
+            return predictor
+        paths = self.data.paths_beside(part) or self.data.part(part).paths
+        images = Images.of((paths[row], 0) for row in calibration_rows(len(paths)))
+        batches = self._encode("calibration", self.loader(images, Processes()), predictor.features)
+        features = torch.cat([features for _, features in batches])
+        return Ensemble(predictor, features, early_exit=settings.EARLY_EXIT, weigh_pairs=settings.WEIGH_PAIRS)
+
+    @torch.no_grad()
+    def frozen_features(self, part: str) -> Features:
+        batches = (batch for some in self.processes.collect(self._frozen(part)) for batch in some)
+        rows_of, features_of = zip(*batches, strict=True)
+        features, labels = torch.cat(features_of), torch.from_numpy(self.data.part(part).labels)
+        return Features(features[torch.cat(rows_of).argsort()].to(self.clip.device), labels.to(self.clip.device))
+
+    def batches(
+        self, predictor: Predictor, part: str, loader: Iterable[Batch] | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """This process's rows, a batch at a time, and the method's features (B, M, E) of them."""
+        if loader is None and predictor.reads_frozen_features:  # a copy, since a method may work in place
+            return ((rows, predictor.adapted(frozen.clone())) for rows, frozen in self._frozen(part))
+        return self._encode(part, loader, predictor.features)
+
+    def loader(self, images: Images, processes: Processes) -> EvaluationLoader:
+        squash = self.clip.spec.preprocessing.squash
+        return EvaluationLoader(self.cfg, self.data, images, self.clip.device, processes, squash=squash)
+
+    def _frozen(self, part: str) -> Batches:
+        def encode() -> Batches:
+            return [(rows, features.cpu()) for rows, features in self._encode(part, None, self.clip.vision)]
+
+        how = self.cfg.INPUT, self.cfg.DATALOADER.TEST, self.data.upright, self.processes
+        digest = hashlib.sha256(repr(how).encode())
+        for path in self.data.part(part).paths:
+            digest.update(os.fsencode(f"{self.data.stamp(path)}\0"))
+        return self.cache.get(self.clip, digest.hexdigest(), encode)
+
+    def _encode(
+        self, part: str, loader: Iterable[Batch] | None, encode: Callable[[Tensor], Tensor]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        if loader is None:
+            loader = self.loader(self.data.part(part), self.processes)
+        for batch in progress(loader, f"Encoding the {part} images"):
+            images = self.normalise(batch["img"])
+            try:
+                parts = images.split(self.cfg.TRAIN.MICRO_BATCH or images_at_once(self.clip) or len(images))
+                yield batch["index"], torch.cat([encode(some) for some in parts])
+            except torch.OutOfMemoryError:
+                raise InputError("Out of memory while evaluating. Lower DATALOADER.TEST.BATCH_SIZE.") from None

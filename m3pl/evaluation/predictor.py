@@ -1,0 +1,61 @@
+"""From images to each pair's logits. Evaluation, `Classifier`, ONNX and Dassl all predict through this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from m3pl.data.transforms import Normalise
+from m3pl.methods import Classes, Method
+
+
+@contextmanager
+def evaluating(method: Method) -> Iterator[None]:
+    """In eval mode, and then with each submodule as it was."""
+    training = [module for module in method.modules() if module.training]
+    if training:
+        method.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+class Predictor(nn.Module):
+    """The classes are encoded once, so make a new one after the method has changed."""
+
+    def __init__(self, method: Method, classes: Classes, normalise: Normalise) -> None:
+        super().__init__()
+        self.clip, self.method, self.normalise, self.classes = method.clip, method, normalise, classes
+        with torch.no_grad(), evaluating(method):
+            prepared: Any = method.prepare(classes)
+        self.prepared = prepared.detach() if isinstance(prepared, Tensor) else prepared
+
+    def forward(self, images: Tensor) -> Tensor:
+        """(B, 3, H, W), as bytes or normalised -> (B, M, C)."""
+        return self.logits(self.features(images))
+
+    def features(self, images: Tensor) -> Tensor:
+        with evaluating(self.method):
+            return self.method.image_features(self.normalise(images))
+
+    @property
+    def reads_frozen_features(self) -> bool:
+        """Whether `adapted` gives what `features` does, so that the backbone's own features can be cached."""
+        is_plain = getattr(self.method.image_features, "__func__", None) is Method.image_features
+        return is_plain and not self.method.vision_edits()
+
+    def adapted(self, frozen: Tensor) -> Tensor:
+        with evaluating(self.method):
+            return self.method.adapt(frozen.to(self.clip.device))
+
+    def logits(self, features: Tensor) -> Tensor:
+        if isinstance(self.prepared, Tensor):
+            self.prepared = self.prepared.to(self.clip.device)
+        with evaluating(self.method):
+            return self.method.logits(features, self.prepared)

@@ -1,0 +1,163 @@
+"""What ``--trainer NAME`` stands for, and the config keys that all methods together add."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from yacs.config import CfgNode
+
+from clip_patch.backbone import Backbone
+from clip_patch.errors import unknown_name
+from clip_patch.spec import Spec, TowerSpec
+from m3pl.config.defaults import CORE, Flat, flatten
+from m3pl.config.protocols import Protocol
+from m3pl.config.settings import Role, Schema, Setting, Settings, defaults_of
+from m3pl.methods.base import Method, Objective
+from m3pl.methods.recipes import Recipe, Recipes
+from m3pl.support.installation import CONFIGS
+from m3pl.support.registry import Registry
+from m3pl.support.seeds import INITIALISATION, seeded
+
+
+@dataclass(frozen=True)
+class MethodKind:
+    """A method's class under a name, perhaps with further objectives and recipes."""
+
+    name: str
+    method: type[Method]
+    added: tuple[type[Objective], ...] = ()
+    own_recipes: Recipes | None = None  # they outrank the class's
+
+    @property
+    def node(self) -> str:
+        return self.method.node or self.method.__name__.upper()
+
+    @property
+    def objectives(self) -> tuple[type[Objective], ...]:
+        return self.method.objective_types + self.added
+
+    @property
+    def uses_unlabelled(self) -> bool:
+        return self.method.uses_unlabelled or any(objective.uses_unlabelled for objective in self.objectives)
+
+    @property
+    def schema(self) -> Schema:
+        """Every key that it reads, in full."""
+        schema = self._keys(self.method)
+        for objective in self.objectives:
+            schema |= {key: entry for key, entry in self._keys(objective).items() if key not in schema}
+        return schema
+
+    def keys_with(self, *roles: Role) -> list[str]:
+        return [key for key, entry in self.schema.items() if entry.role in roles]
+
+    def settings(self, flat: Flat, owner: type[Method | Objective] | None = None) -> Settings:
+        """The method's own settings, or those of one of its objectives."""
+        owner = owner or self.method
+        names = zip(owner.Settings.fields, self._keys(owner), strict=True)
+        return owner.Settings(**{name: flat[key] for name, key in names})
+
+    def precision(self, flat: Flat) -> str:
+        """An objective's, where that is set."""
+        return next(str(flat[key]) for key in reversed(self.keys_with(Role.PRECISION)) if flat[key])
+
+    def depth_limits(self, spec: Spec) -> dict[str, int]:
+        """The most that each of its depth keys can be on this backbone."""
+        text = spec.text.layers
+        vision = spec.vision.layers if isinstance(spec.vision, TowerSpec) else text
+        limits = {Role.TEXT_DEPTH: text, Role.VISION_DEPTH: vision, Role.DEPTH: min(text, vision)}
+        return {key: limit for role, limit in limits.items() for key in self.keys_with(role)}
+
+    def recipe(self, protocol: Protocol, dataset: str, shots: int) -> Recipe:
+        found = (recipes.published(protocol, dataset, shots) for recipes in self._recipes)
+        return next(filter(None, found), Recipe(self.method.default_recipe))
+
+    def recipe_file(self, name: str) -> str:
+        """Below configs/."""
+        files = [f"trainers/{recipes.folder or self.method.__name__}/{name}.yaml" for recipes in self._recipes]
+        return next((file for file in files if (CONFIGS / file).exists() or Path("configs", file).exists()), files[-1])
+
+    def check(self, flat: Flat) -> None:
+        for key, entry in self.schema.items():
+            entry.check(key, flat[key])
+
+    def build(self, cfg: CfgNode, clip: Backbone, class_count: int) -> Method:
+        flat = flatten(cfg)
+        self.check(flat)
+        with seeded(cfg.SEED, INITIALISATION):
+            method = self.method(clip, self.settings(flat), class_count)
+            method.objectives = [kind(method, self.settings(flat, kind), class_count) for kind in self.objectives]
+        return method.to(clip.device)
+
+    @property
+    def _recipes(self) -> list[Recipes]:
+        return [recipes for recipes in (self.own_recipes, self.method.recipes) if recipes is not None]
+
+    def _keys(self, owner: type[Method | Objective]) -> Schema:
+        return {f"TRAINER.{owner.node or self.node}.{name}": entry for name, entry in owner.Settings.fields.items()}
+
+
+class Selector(NamedTuple):
+    """A name that stands for one of several registered ones, by the value of a config key."""
+
+    key: str
+    default: str
+    choices: dict[str, str]  # the registered name for each value
+
+
+class MethodRegistry(Registry[MethodKind]):
+    def __init__(self) -> None:
+        super().__init__("trainer", "trainers", "m3pl.methods")
+        self.selectors: dict[str, Selector] = {}  # complete once `all` has run
+
+    def names(self) -> list[str]:
+        return [*self.all(), *self.selectors]
+
+    def select(self, name: str, settings: Mapping[str, Any]) -> str:
+        """The registered name that ``name`` means under these settings."""
+        self.all()
+        if (selector := self.selectors.get(name)) is None:
+            return self.get(name).name
+        value = settings.get(selector.key, selector.default)
+        if value not in selector.choices:
+            raise unknown_name(selector.key, value, selector.choices, f"Choose from {', '.join(selector.choices)}.")
+        return selector.choices[value]
+
+    def default(self) -> str:
+        return next(name for name, kind in self.all().items() if vars(kind.method).get("is_default"))
+
+    def zero_shot(self) -> str:
+        return next(name for name, kind in self.all().items() if not kind.method.learns)
+
+    def schema(self) -> Schema:
+        keys = {key: entry for kind in self.all().values() for key, entry in kind.schema.items()}
+        return keys | {selector.key: Setting(selector.default) for selector in self.selectors.values()}
+
+
+METHODS = MethodRegistry()
+M = TypeVar("M", bound=type[Method])
+
+
+def register(method: M) -> M:
+    """Make a method available as ``--trainer <class name>``."""
+    METHODS.add(method.__name__, MethodKind(method.__name__, method))
+    return method
+
+
+def whole_schema() -> Schema:
+    return CORE | METHODS.schema()
+
+
+def all_defaults() -> Flat:
+    return defaults_of(whole_schema())
+
+
+def own_keys(cfg: CfgNode) -> Flat:
+    """The config without the nodes of the methods that are not running, as it is stored."""
+    running = METHODS.all().get(cfg.TRAINER.NAME)
+    idle = METHODS.schema().keys() - running.schema if running else set()
+    keys = {key: value for key, value in flatten(cfg).items() if key not in idle}
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in keys.items()}

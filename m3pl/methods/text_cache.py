@@ -1,0 +1,53 @@
+"""The text work that depends on no learnt tensor, done once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from clip_patch.backbone import Backbone
+from clip_patch.text import DEFAULT_CHUNK_TOKENS, TextStates
+from m3pl.methods.wording import Classes, Wording, check_length, template_rows
+
+T = TypeVar("T")
+MOST_ENTRIES = 16
+
+
+class TextCache:
+    def __init__(self, clip: Backbone) -> None:
+        self._clip = clip
+        self._entries: dict[Hashable, Any] = {}
+        self.chunk_tokens = DEFAULT_CHUNK_TOKENS  # the most tokens whose activations are held at once
+
+    def remember(self, key: Hashable, compute: Callable[[], T]) -> T:
+        key = (key, self._clip.device, self.chunk_tokens)
+        if key not in self._entries:
+            if len(self._entries) == MOST_ENTRIES:
+                del self._entries[next(iter(self._entries))]
+            self._entries[key] = compute()
+        value: T = self._entries[key]
+        return value
+
+    def sentences(self, classes: Classes, wording: Wording | None) -> TextStates:
+        """The classes in ``wording``, or without one in the data set's fixed prompt."""
+
+        def embed() -> TextStates:
+            tokenizer, names = self._clip.tokenizer, classes.names
+            rows = wording.rows(classes, tokenizer) if wording else template_rows(classes.template, names, tokenizer)
+            return self.embed(rows, names)
+
+        return self.remember((wording, classes), embed)
+
+    def frozen_features(self, template: str, names: tuple[str, ...]) -> Tensor:
+        return self.remember((template, names), lambda: F.normalize(self.encode_template(template, names), dim=-1))
+
+    def encode_template(self, template: str, names: Sequence[str]) -> Tensor:
+        """Unnormalised features (C, E) of a fixed prompt."""
+        return self._clip.text.forward(self.embed(template_rows(template, names, self._clip.tokenizer), names))[0]
+
+    def embed(self, rows: Sequence[Sequence[int]], names: Sequence[str]) -> TextStates:
+        check_length(rows, names, self._clip.text)
+        return self._clip.text.embed(rows, self.chunk_tokens)

@@ -1,0 +1,52 @@
+"""The ablations' table, beside those of the other runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from m3pl.config.protocols import ABLATION, CROSS_DATASET
+from m3pl.data.dataset import DATASETS
+from m3pl.experiments.ablation import Variant, variants
+from m3pl.reports.records import Record
+from m3pl.reports.tables import AVERAGE, RHO, Row, Table, protocol_tables
+
+COLUMNS = ("Source", "Targets' average", RHO)
+
+
+def all_tables(records: Sequence[Record], seeds: Sequence[int] = ()) -> list[Table]:
+    """The ablations' table, if there are such runs, after the tables of all other runs."""
+    by_folder: dict[tuple[str, str], list[Record]] = {}
+    others: list[Record] = []
+    known = {suite: variants(suite) for suite in {kind.suite for kind in DATASETS.all().values()}}
+    for record in records:
+        suite, parts = getattr(DATASETS.all().get(record.dataset), "suite", ""), record.folder.absolute().parts
+        folders = {variant.folder for variant in known.get(suite, ())}
+        folder = next((name for parent, name in pairwise(parts) if parent == ABLATION.name and name in folders), None)
+        (others if folder is None else by_folder.setdefault((suite, folder), [])).append(record)
+    tables = protocol_tables(others, seeds)
+    for suite in sorted({suite for suite, _ in by_folder}):
+        own = {folder: found for (its, folder), found in by_folder.items() if its == suite}
+        tables.append(_table(known[suite], own, seeds))
+    return [table for table in tables if table.rows]
+
+
+def _table(rows: Sequence[Variant], by_folder: dict[str, list[Record]], seeds: Sequence[int]) -> Table:
+    table, baseline = Table(ABLATION, list(COLUMNS)), by_folder.get(rows[0].folder, [])
+    seeds = seeds or sorted(
+        {record.seed for found in by_folder.values() for record in found if record.seed is not None}
+    )
+    for variant in (variant for variant in rows if variant.folder in by_folder):
+        for whole in protocol_tables(by_folder[variant.folder] + baseline * (variant is not rows[0]), seeds):
+            table.notes += [f"{variant.label}: {note}" for note in whole.notes]
+            for row in (
+                row for row in whole.rows if row.entry.trainer == variant.trainer and whole.protocol is CROSS_DATASET
+            ):
+                cells = zip(COLUMNS, (whole.columns[0], AVERAGE, RHO), strict=True)
+                entry = replace(row.entry, label=row.entry.label.replace(variant.trainer, variant.label, 1))
+                table.rows.append(
+                    Row(variant.preset, entry, {new: row.cells[old] for new, old in cells if old in row.cells})
+                )
+    table.notes = list(dict.fromkeys(table.notes))
+    return table

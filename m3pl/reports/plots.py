@@ -1,0 +1,63 @@
+"""A plot of each table's summary, as SVG to put inside a page."""
+
+from __future__ import annotations
+
+import io
+import math
+
+from m3pl.config.protocols import ABLATION, FEW_SHOT
+from m3pl.reports.entries import Figure
+from m3pl.reports.tables import AVERAGE, RHO, Row, Table
+
+MARKERS = "osD^vPX<>*"
+
+
+def plot_svg(table: Table) -> str:
+    import matplotlib
+    from matplotlib.figure import Figure as Canvas
+
+    block = "" if table.protocol is ABLATION else table.rows[0].block
+    rows = [row for row in table.rows if block in ("", row.block)]
+
+    def series(pairs: list[tuple[Row, str]]) -> tuple[list[float], list[float]]:
+        cells = [row.cells.get(column) for row, column in pairs]
+        figures = [cell if isinstance(cell, Figure) else Figure(math.nan) for cell in cells]
+        return [figure.mean for figure in figures], [figure.std or 0 for figure in figures]
+
+    with matplotlib.rc_context({"text.parse_math": False, "svg.hashsalt": table.title}):
+        canvas = Canvas(
+            figsize=(8.5, 4 if table.protocol is FEW_SHOT else 1.3 + 0.36 * len(rows)), layout="constrained"
+        )
+        axis = canvas.subplots()
+        if table.protocol is FEW_SHOT:
+            for index, row in enumerate(rows):
+                means, stds = series([(row, column) for column in table.columns])
+                axis.errorbar(
+                    table.columns, means, stds, marker=MARKERS[index % len(MARKERS)], capsize=3, label=row.entry.label
+                )
+            axis.set_ylabel("Accuracy, %")
+        else:
+            columns = (
+                [table.columns[0], AVERAGE]
+                if AVERAGE in table.columns
+                else [name for name in table.columns if name != RHO][:3]
+            )
+            for index, column in enumerate(columns):
+                means, stds = series([(row, column) for row in rows])
+                places = [place + 0.2 * (index - (len(columns) - 1) / 2) for place in range(len(rows))]
+                axis.errorbar(
+                    means,
+                    places,
+                    xerr=stds,
+                    fmt=MARKERS[index],
+                    capsize=3,
+                    label="Targets' average" if column == AVERAGE else column,
+                )
+            axis.set_yticks(range(len(rows)), [row.entry.label[:50] for row in rows])
+            axis.set(xlabel="Accuracy, %", ylim=(len(rows) - 0.5, -0.5))
+        axis.set_title(block, loc="left")
+        axis.grid(alpha=0.3)
+        canvas.legend(loc="outside right upper", frameon=False)
+        svg = io.StringIO()
+        canvas.savefig(svg, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
+    return svg.getvalue()[svg.getvalue().index("<svg") :]

@@ -1,0 +1,251 @@
+"""The paper's tables, from records."""
+
+from __future__ import annotations
+
+import csv
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from m3pl.config.protocols import BASE2NEW, FEW_SHOT, GROUP_ROBUSTNESS, PROTOCOLS, USUAL_SHOTS, Protocol
+from m3pl.data.dataset import DATASETS
+from m3pl.evaluation.statistics import LEAST_GAIN, harmonic_mean, robustness_ratio, sampling_error
+from m3pl.reports.entries import TESTED_ON, Entry, Figure, by_seed, group, sample_name
+from m3pl.reports.records import GROUP_COLUMNS, Record
+
+AVERAGE, RHO, UNDEFINED, EMPTY = "Average", "ρ, %", "undefined", "empty"
+PUBLISHED_BACKBONE = "ViT-B/16"
+Seeds = dict[int | None, float]
+
+
+@dataclass
+class Row:
+    block: str  # a data set or AVERAGE; empty where data sets are columns
+    entry: Entry
+    cells: dict[str, Figure | str] = field(default_factory=dict)
+    published: dict[str, Figure] = field(default_factory=dict)
+
+
+@dataclass
+class Table:
+    protocol: Protocol
+    columns: list[str]
+    rows: list[Row] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        on_val = all(row.entry.traits.get("split") == "val" for row in self.rows)
+        samples = {row.entry.traits[TESTED_ON] for row in self.rows if TESTED_ON in row.entry.traits}
+        marks = ["validation images"] if on_val else []
+        if len(samples) == 1 and samples != {sample_name(0)}:
+            marks.append(f"tested on {samples.pop()}")
+        return f"{self.protocol.title} ({', '.join(marks)})" if marks else self.protocol.title
+
+
+def published_figures() -> dict[tuple[str, str, str, str], Figure]:
+    """The M³PL paper's tables, by protocol, method, data set and split."""
+    with Path(__file__).with_name("published.csv").open(encoding="utf-8") as file:
+        return {
+            (row["protocol"], row["method"], row["dataset"], row["split"]): Figure(
+                float(row["accuracy"]), float(row["std"]) if row["std"] else None
+            )
+            for row in csv.DictReader(file)
+        }
+
+
+def protocol_tables(records: Sequence[Record], seeds: Sequence[int] = ()) -> list[Table]:
+    """``seeds`` are those to expect; by default, all that occur in a table."""
+    tables, sources = [], set()
+    if halves := [record for record in records if record.kind in ("base", "new")]:
+        tables.append(_Builder(BASE2NEW, halves, seeds).base2new())
+    whole = [record for record in records if record.kind == "all"]
+    for protocol in (protocol for protocol in PROTOCOLS.values() if protocol.transfers):
+        targets = [record for record in records if record.kind == "transfer" and _role(record) == protocol.role]
+        for source in sorted({_source(record) for record in targets}):
+            own = [record for record in targets if _source(record) == source]
+            models = {(record.trainer, record.recipe, record.shots) for record in own}
+            trained = [
+                record
+                for record in whole
+                if (record.dataset == source and (record.trainer, record.recipe, record.shots) in models)
+                or (not record.learns and record.dataset in {source, *(target.dataset for target in own)})
+            ]
+            sources |= {record.folder for record in trained}
+            tables.append(_Builder(protocol, trained + own, seeds).transfer(source))
+    rest = [record for record in whole if record.folder not in sources]
+    if rest:
+        datasets = {record.dataset for record in rest}
+        baselines = [
+            record for record in whole if not record.learns and record.folder in sources and record.dataset in datasets
+        ]
+        tables.append(_Builder(FEW_SHOT, rest + baselines, seeds).few_shot())
+    grouped = [record for record in records if record.kind == "groups"]
+    for dataset in sorted({record.dataset for record in grouped}):
+        own = [record for record in grouped if record.dataset == dataset]
+        tables.append(_Builder(GROUP_ROBUSTNESS, own, seeds).groups(dataset))
+    return tables
+
+
+class _Builder:
+    def __init__(self, protocol: Protocol, records: Sequence[Record], seeds: Sequence[int]) -> None:
+        self.protocol, self.records, self.entries = protocol, records, group(records, protocol)
+        self.seeds = seeds or sorted({record.seed for record in records if record.seed is not None and record.learns})
+        self.published = published_figures()
+        in_paper = list(dict.fromkeys(key[2] for key in self.published))
+        names = {record.dataset for record in records}
+        self.datasets = [name for name in in_paper if name in names] + sorted(names - set(in_paper))
+        self.notes: list[str] = []
+
+    def base2new(self) -> Table:
+        averages, rows = [], []
+        for entry in self.entries:
+            columns = {"Base": "base", "New": "new"} if entry.transfers else {"Base": "base"}
+            found = {
+                column: [self._seeds(entry, name, [kind], kind) for name in self.datasets]
+                for column, kind in columns.items()
+            }
+            for index, name in enumerate(self.datasets):
+                rows.append(self._row(name, entry, {column: [each[index]] for column, each in found.items()}))
+            averages.append(self._row(AVERAGE, entry, found))
+        self._add_ratios(averages, "Base", "New")
+        for row in averages + rows:
+            base, new = row.cells.get("Base"), row.cells.get("New")
+            if isinstance(base, Figure) and isinstance(new, Figure):
+                row.cells["HM"] = Figure(harmonic_mean(base.mean, new.mean))
+            splits = {"Base": "base", "New": "new", "HM": "hm", RHO: "rho_percent"}
+            self._add_published(row, {column: (row.block, split) for column, split in splits.items()}, self.datasets)
+        rows.sort(key=lambda row: self.datasets.index(row.block))
+        if len(self.datasets) == 1:  # the average is that data set
+            for row, average in zip(rows, averages, strict=True):
+                row.cells = average.cells
+            averages = []
+        return self._table(["Base", "New", "HM", RHO], averages + rows)
+
+    def transfer(self, source: str) -> Table:
+        targets, rows = [name for name in self.datasets if name != source], []
+        source_column = f"{source} (source)"
+        for entry in self.entries:
+            found = {name: [self._seeds(entry, name, ["transfer", "all"])] for name in targets}
+            found[AVERAGE] = [each[0] for each in found.values()]
+            rows.append(row := self._row("", entry, {source_column: [self._seeds(entry, source, ["all"])], **found}))
+            keys = {source_column: (source, "source"), RHO: (AVERAGE, "rho_percent")}
+            self._add_published(row, keys | {name: (name, "target") for name in found}, [source, *targets])
+        self._add_ratios(rows, source_column, AVERAGE)
+        return self._table([source_column, *targets, AVERAGE, RHO], rows)
+
+    def few_shot(self) -> Table:
+        counts = sorted(
+            {record.shots for record in self.records if record.learns} or {0}, key=lambda shots: shots or 1e9
+        )
+        columns = {shots: f"{shots} shot{'s' * (shots > 1)}" if shots else "All images" for shots in counts}
+        averages, rows = [], []
+        for entry in self.entries:
+            found = {
+                column: [self._seeds(entry, name, ["all"], column, shots) for name in self.datasets]
+                for shots, column in columns.items()
+            }
+            averages.append(self._row(AVERAGE, entry, found))
+            rows += [
+                self._row(name, entry, {column: [each[index]] for column, each in found.items()})
+                for index, name in enumerate(self.datasets)
+            ]
+        rows.sort(key=lambda row: self.datasets.index(row.block))
+        return self._table(list(columns.values()), averages * (len(self.datasets) > 1) + rows)
+
+    def groups(self, dataset: str) -> Table:
+        columns = list(dict.fromkeys([*GROUP_COLUMNS, *(name for run in self.records for name in run.by_group)]))
+        rows = []
+        for entry in self.entries:
+            self._seeds(entry, dataset, ["groups"])
+            runs = {run.seed: run for run in reversed(entry.records) if run.accuracy is not None}.values()
+            rows.append(row := Row(dataset, entry))
+            for column in columns if runs else ():
+                values = [value for run in runs if (value := run.by_group.get(column)) is not None]
+                row.cells[column] = Figure.of(values) if values else UNDEFINED if column in GROUP_COLUMNS else EMPTY
+        return self._table(columns, rows)
+
+    def _seeds(
+        self, entry: Entry, dataset: str, kinds: Sequence[str], part: str = "", shots: int | None = None
+    ) -> Seeds:
+        where = ", ".join(filter(None, (entry.label, dataset, part)))
+        return by_seed(entry.runs(dataset, kinds, shots), self.seeds, where, self.notes)
+
+    def _row(self, block: str, entry: Entry, columns: dict[str, list[Seeds]]) -> Row:
+        """Each cell is the mean over one or more data sets, and stays empty if one of them has no result."""
+        row = Row(block, entry)
+        for column, datasets in columns.items():
+            if datasets and all(datasets):
+                if all(seeds.keys() == datasets[0].keys() for seeds in datasets):
+                    row.cells[column] = Figure.of(
+                        [statistics.fmean(seeds[seed] for seeds in datasets) for seed in datasets[0]]
+                    )
+                else:
+                    row.cells[column] = Figure(statistics.fmean(statistics.fmean(seeds.values()) for seeds in datasets))
+        return row
+
+    def _add_ratios(self, rows: Sequence[Row], in_distribution: str, shifted: str) -> None:
+        def means(row: Row) -> list[float]:
+            return [
+                cell.mean for column in (in_distribution, shifted) if isinstance(cell := row.cells.get(column), Figure)
+            ]
+
+        complete = [row for row in rows if len(means(row)) == 2]
+        for row in (row for row in complete if row.entry.records[0].learns):
+            baselines = (
+                other
+                for other in complete
+                if not other.entry.records[0].learns and row.entry.shares_test_with(other.entry)
+            )
+            if (baseline := next(baselines, None)) is None:
+                self.notes.append("ρ needs zero-shot results on the same backbone and data sets.")
+                continue
+            ratio = robustness_ratio(*(own - zero for own, zero in zip(means(row), means(baseline), strict=True)))
+            row.cells[RHO] = UNDEFINED if ratio is None else Figure(ratio)
+            if ratio is None:
+                self.notes.append(
+                    f"{row.entry.label}: ρ is undefined, as the in-distribution gain is under {LEAST_GAIN} points."
+                )
+
+    def _add_published(self, row: Row, keys: dict[str, tuple[str, str]], datasets: Sequence[str]) -> None:
+        """Only where the paper measured the same thing; an average, only over the same data sets."""
+        like_the_paper = {
+            "backbone": PUBLISHED_BACKBONE,
+            "shots": USUAL_SHOTS,
+            "split": "test",
+            TESTED_ON: sample_name(0),
+        }
+        if any(row.entry.traits.get(key, value) != value for key, value in like_the_paper.items()):
+            return
+        figures, protocol = self.published, self.protocol.name
+        same_datasets = {key[2] for key in figures if key[0] == protocol} == {*datasets, AVERAGE.lower()}
+        for column, (dataset, split) in keys.items():
+            figure = figures.get(
+                (protocol, row.entry.trainer, dataset.lower() if dataset == AVERAGE else dataset, split)
+            )
+            if figure is not None and (dataset != AVERAGE or same_datasets):
+                row.published[column] = figure
+
+    def _table(self, columns: list[str], rows: list[Row]) -> Table:
+        for count in sorted({record.test_shots for record in self.records} - {0}):
+            sampled = [run for run in self.records if run.test_shots == count and run.accuracy is not None]
+            errors = [sampling_error(run.accuracy or 0, run.total) for run in sampled]
+            self.notes.append(
+                f"Figures tested on {sample_name(count)} have a standard error of {min(errors):.1f} to "
+                f"{max(errors):.1f} points from that sample, which all seeds share. They are not comparable with "
+                "published figures."
+            )
+        return Table(self.protocol, columns, rows, list(dict.fromkeys(self.notes)))
+
+
+def _role(record: Record) -> str:
+    dataset = DATASETS.all().get(record.dataset)
+    return "shift" if dataset and "shift" in dataset.roles else "recognition"
+
+
+def _source(record: Record) -> str:
+    """The lineage's logs do not say, and its scripts always train on the source of the paper's suite."""
+    suite = getattr(DATASETS.all().get(record.dataset), "suite", "") or "paper"
+    usual = [name for name, kind in DATASETS.all().items() if kind.suite == suite and "source" in kind.roles]
+    return record.source or next(iter(usual), "")

@@ -1,0 +1,110 @@
+"""A saved model in memory, and our file format for it: safetensors, with JSON in the header."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from clip_patch.errors import InputError, first_line
+from m3pl.config.defaults import TRAINER, Flat
+from m3pl.methods import Wording
+from m3pl.methods.registry import METHODS, MethodKind
+from m3pl.support.installation import VERSION
+from m3pl.support.storage import write_atomically
+
+FORMAT_VERSION = 1
+HEADER_KEY, MODULE_KEY = "m3pl", "m3pl_module"
+BUFFER = "buffer/"  # how a buffer's name starts in `resume`
+
+
+@dataclass
+class Checkpoint:
+    config: Flat  # for a lineage file, only what it reveals
+    learnt: dict[str, Tensor]
+    resume: dict[str, Tensor] = field(default_factory=dict)  # the method's buffers, and the optimiser's state
+    classnames: list[str] = field(default_factory=list)
+    template: str = ""
+    ensemble_template: bool = True
+    wording: Wording | None = None
+    backbone_sha256: str = ""
+    epoch: int = 0  # how many were completed
+    val_result: float | None = None
+    is_best: bool = False
+    seen: list[str] = field(default_factory=list)  # fingerprints of the unlabelled training images
+    module: str = ""  # where its method was defined; only ever shown, never imported
+    # Not stored:
+    path: Path = Path()
+    from_lineage: bool = False  # then `learnt` is the file's whole state dict, under the lineage's keys
+
+    @property
+    def trainer(self) -> str:
+        return str(self.config[TRAINER])
+
+    @property
+    def kind(self) -> MethodKind:
+        if self.trainer not in METHODS.all():
+            module = self.module if self.module not in ("", "__main__") else "MODULE"
+            raise InputError(
+                f"{self.path} was trained with {self.trainer}, a method that is not loaded. Pass --import {module} "
+                f"(or the path of its .py file), or in Python import {module} first."
+            )
+        return METHODS.get(self.trainer)
+
+    @property
+    def unfinished(self) -> bool:
+        return not self.is_best and 0 < self.epoch < self.config.get("OPTIM.MAX_EPOCH", 0)
+
+    @property
+    def stored_class_count(self) -> int:
+        """How many classes a lineage file's sentences are of; 0 if it stores none."""
+        return next((len(value) for key, value in self.learnt.items() if key.endswith("token_suffix")), 0)
+
+    def header(self) -> str:
+        left_out = ("learnt", "resume", "module", "path", "from_lineage")
+        described = {item.name: getattr(self, item.name) for item in fields(self) if item.name not in left_out}
+        described["wording"] = self.wording and asdict(self.wording)
+        return json.dumps({"format_version": FORMAT_VERSION, "written_by": VERSION, **described})
+
+    @classmethod
+    def from_header(cls, header: str, path: Path, learnt: dict[str, Tensor]) -> Checkpoint:
+        described = json.loads(header)
+        if described.pop("format_version") > FORMAT_VERSION:
+            raise InputError(f"{path} was written by m3pl {described['written_by']}, in a newer format. Upgrade m3pl.")
+        del described["written_by"]
+        if wording := described["wording"]:
+            described["wording"] = Wording(**wording | {"words": tuple(wording["words"])})
+        return cls(learnt=learnt, path=path, **described)
+
+
+def write_safetensors(checkpoint: Checkpoint, path: Path) -> None:
+    groups = {"learnt": checkpoint.learnt, "resume": checkpoint.resume}
+    tensors = {
+        f"{group}/{name}": tensor.detach().to("cpu", copy=True).contiguous()
+        for group, named in groups.items()
+        for name, tensor in named.items()
+    }
+    write_atomically(path, save(tensors, {HEADER_KEY: checkpoint.header(), MODULE_KEY: checkpoint.module}))
+
+
+def read_safetensors(path: Path) -> Checkpoint:
+    try:
+        with safe_open(path, framework="pt") as file:
+            metadata = file.metadata() or {}
+            if (header := metadata.get(HEADER_KEY)) is None:
+                raise InputError(f"{path} holds no m3pl prompts. If it is a CLIP, pass it as --backbone.")
+            groups: dict[str, dict[str, Tensor]] = {"learnt": {}, "resume": {}}
+            for key in file.keys():  # noqa: SIM118 (the file is no mapping)
+                group, _, name = key.partition("/")
+                groups[group][name] = file.get_tensor(key).clone()
+        checkpoint = Checkpoint.from_header(header, path, groups["learnt"])
+    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise InputError(
+            f"The checkpoint {path} is damaged ({first_line(error)}). Use another copy or epoch."
+        ) from None
+    checkpoint.resume, checkpoint.module = groups["resume"], metadata.get(MODULE_KEY, "")
+    return checkpoint

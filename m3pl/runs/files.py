@@ -1,0 +1,6 @@
+"""The names of a run's files."""
+
+LOG_FILE, CONFIG_FILE, RESULTS_FILE, ERROR_FILE = "log.txt", "config.yaml", "results.json", "error.txt"
+SHOTS_FILE, SPLIT_FILE, PREDICTIONS_FILE = "shots.json", "split.csv", "predictions.csv"
+CONFUSION_FILE, TENSORBOARD_FOLDER, LOCK_FILE = "cmat.pt", "tensorboard", ".lock"
+RESULTS_FORMAT_VERSION = 1

@@ -1,0 +1,133 @@
+"""The lineage's ``model.pth.tar-N`` files: read without Dassl or any code from them, and written."""
+
+from __future__ import annotations
+
+import io
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from clip_patch.backbone import Backbone
+from clip_patch.errors import InputError, first_line
+from clip_patch.sentences import shared_prefix
+from m3pl.config.defaults import BACKBONE, TRAINER
+from m3pl.methods import Method, Wording
+from m3pl.methods.registry import METHODS
+from m3pl.runs.checkpoint import HEADER_KEY, Checkpoint
+from m3pl.runs.files import LOG_FILE
+from m3pl.runs.lineage_logs import logged_config
+from m3pl.support import pickles
+from m3pl.support.storage import write_atomically
+
+# A run in float16 stores the embeddings rounded, and that is all the difference there should be.
+EMBEDDING_TOLERANCE = 2e-3
+
+
+def read_lineage(path: Path, trainer: str) -> Checkpoint:
+    """``trainer`` settles what the tensors leave open: IVLP and PromptSRC store the same ones."""
+    try:
+        content = pickles.load_torch(path)
+        state = content.get("state_dict", content)
+        tensors = {key.removeprefix("module."): value for key, value in state.items() if isinstance(value, Tensor)}
+        if isinstance(content.get(HEADER_KEY), str):  # written by `m3pl export`
+            return replace(Checkpoint.from_header(content[HEADER_KEY], path, tensors), from_lineage=True)
+    except InputError:
+        raise
+    except Exception as error:  # a damaged pickle can fail in any way
+        raise InputError(
+            f"Cannot read {path} as a checkpoint ({first_line(error)}). Use another copy or epoch."
+        ) from None
+
+    # The file records no settings. Its run's log does, if it is still there.
+    logged = logged_config(path.parent.parent / LOG_FILE)
+    readings = {
+        name: kind.method.lineage.settings(tensors) for name, kind in METHODS.all().items() if kind.method.lineage
+    }
+    fitting = {name: settings for name, settings in readings.items() if settings is not None}
+    if not fitting:
+        raise InputError(f"{path} holds the prompts of no known trainer. If it is a CLIP, pass it as --backbone.")
+    name = next((name for name in (trainer, logged.get(TRAINER)) if name in fitting), next(iter(fitting)))
+    node = f"TRAINER.{METHODS.get(name).node}."
+    config = {
+        key: value
+        for key, value in logged.items()
+        if key.startswith(node)
+        or key in (BACKBONE, "DATASET.NAME", "DATASET.NUM_SHOTS", "DATASET.SUBSAMPLE_CLASSES", "SEED")
+    }
+    config |= {TRAINER: name} | {node + key: value for key, value in fitting[name].items()}
+    epoch = content.get("epoch")
+    return Checkpoint(config, tensors, epoch=epoch if isinstance(epoch, int) else 0, path=path, from_lineage=True)
+
+
+def with_sentences(checkpoint: Checkpoint, method: Method) -> Checkpoint:
+    """Recover the class names and the fixed words from the token embeddings that the file stores.
+
+    They can only be found in the right backbone's token table, which makes this a check of it.
+    """
+    _check_class_token(checkpoint, method.clip)
+    suffixes = next((value for key, value in checkpoint.learnt.items() if key.endswith("token_suffix")), None)
+    if suffixes is None or method.wording is None or not _ends_in_padding(suffixes):
+        return checkpoint
+    rows = _tokens(suffixes.float(), method.clip, checkpoint)
+    words: tuple[int, ...] = ()
+    if method.keeps_phrase and len(rows) > 1:
+        words = tuple(shared_prefix([row[:-2] for row in rows]))
+    names = [re.sub(r"\s*\.$", "", method.clip.tokenizer.decode(row[len(words) :])) for row in rows]
+    wording: Wording = replace(method.wording, words=words)
+    return replace(checkpoint, classnames=names, wording=wording)
+
+
+def lineage_views(method: Method) -> dict[str, Tensor]:
+    """Views of the learnt tensors, under the lineage's keys."""
+    if method.lineage is None or (views := method.lineage.views(method)) is None:
+        raise InputError(
+            f"The lineage has no checkpoint format for this {type(method).__name__}. Use --format prompts."
+        )
+    return views
+
+
+def write_lineage(checkpoint: Checkpoint, method: Method, path: Path) -> None:
+    """The authors' loaders are not strict, so the learnt tensors are all that they need."""
+    state = {key: view.detach().cpu().clone() for key, view in lineage_views(method).items()}
+    content = {"state_dict": state, "epoch": checkpoint.epoch, "optimizer": None, "scheduler": None}
+    buffer = io.BytesIO()
+    torch.save(content | {"val_result": checkpoint.val_result or 0.0, HEADER_KEY: checkpoint.header()}, buffer)
+    write_atomically(path, buffer.getvalue())
+
+
+def _ends_in_padding(suffixes: Tensor) -> bool:
+    """Whether these are embedded sentences, and not a placeholder left by a tool that strips files."""
+    if suffixes.ndim != 3 or not suffixes.numel():
+        return False
+    return bool(suffixes[0, -1].float().std() > 0 and (suffixes[:, -1] == suffixes[0, -1]).all())
+
+
+def _tokens(suffixes: Tensor, clip: Backbone, checkpoint: Checkpoint) -> list[list[int]]:
+    table = clip.text.table.cpu()
+    if suffixes.shape[-1] != table.shape[-1]:
+        raise _other_backbone(checkpoint, clip)
+    vectors, places = suffixes.flatten(0, 1).unique(dim=0, return_inverse=True)
+    nearest = torch.cat([torch.cdist(some, table).argmin(1) for some in vectors.split(512)])
+    rows = nearest[places].view(suffixes.shape[:2]).tolist()
+    if not torch.allclose(table[nearest], vectors, atol=EMBEDDING_TOLERANCE) or any(
+        clip.tokenizer.end not in row for row in rows
+    ):
+        raise _other_backbone(checkpoint, clip)
+    return [row[: row.index(clip.tokenizer.end)] for row in rows]
+
+
+def _check_class_token(checkpoint: Checkpoint, clip: Backbone) -> None:
+    saved = checkpoint.learnt.get("image_encoder.class_embedding")
+    if saved is not None:
+        own = torch.empty(0) if clip.vit.class_token is None else clip.vit.class_token.cpu()
+        if saved.shape != own.shape or not torch.allclose(saved.float(), own, atol=EMBEDDING_TOLERANCE, rtol=1e-3):
+            raise _other_backbone(checkpoint, clip)
+
+
+def _other_backbone(checkpoint: Checkpoint, clip: Backbone) -> InputError:
+    return InputError(
+        f"{checkpoint.path} was trained on another backbone than {clip.origin}. Name the right one with --backbone."
+    )

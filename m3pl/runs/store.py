@@ -1,0 +1,70 @@
+"""Where checkpoints lie in a run's folder: finding, saving and pruning them."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from clip_patch.errors import InputError
+from m3pl.runs.checkpoint import Checkpoint, read_safetensors, write_safetensors
+from m3pl.runs.lineage_checkpoints import read_lineage
+from m3pl.support.logs import listing
+
+BEST = "best"
+_OURS = re.compile(r"model-(\d+|best)\.safetensors")
+_LINEAGE = re.compile(r"model\.pth\.tar-(\d+)|model-(best)\.pth\.tar")
+
+
+def saved_files(folder: Path, *, lineage: bool = True) -> dict[str, Path]:
+    """The checkpoints directly in ``folder``, by epoch or "best". Ours win over the lineage's."""
+    found = {}
+    for pattern in [_LINEAGE] * lineage + [_OURS]:
+        for path in folder.iterdir() if folder.is_dir() else ():
+            if match := pattern.fullmatch(path.name):
+                found[match[match.lastindex or 0]] = path
+    return found
+
+
+def latest_epoch(files: dict[str, Path]) -> int:
+    return max((int(key) for key in files if key != BEST), default=0)
+
+
+def latest(files: dict[str, Path]) -> Path | None:
+    return files.get(str(latest_epoch(files)))
+
+
+def read_checkpoint(location: str | Path, epoch: int | None = None, trainer: str = "") -> Checkpoint:
+    """Read a file, or from a run or checkpoint folder the given epoch, else the best, else the last."""
+    path = Path(location).expanduser()
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give a run's output folder or a checkpoint file, or train first.")
+    if path.is_dir():
+        path = _choose(path, epoch)
+    with path.open("rb") as file:
+        is_safetensors = file.read(9)[8:] == b"{"
+    return read_safetensors(path) if is_safetensors or path.suffix == ".safetensors" else read_lineage(path, trainer)
+
+
+def save_checkpoint(checkpoint: Checkpoint, folder: Path, keep_every: int) -> Path:
+    """Save, and only then remove the earlier epochs that are no multiple of ``keep_every``."""
+    path = folder / f"model-{BEST if checkpoint.is_best else checkpoint.epoch}.safetensors"
+    write_safetensors(checkpoint, path)
+    if not checkpoint.is_best:
+        for key, earlier in saved_files(folder, lineage=False).items():
+            if key != BEST and int(key) < checkpoint.epoch and not (keep_every > 0 and int(key) % keep_every == 0):
+                earlier.unlink()
+    return path
+
+
+def _choose(run: Path, epoch: int | None) -> Path:
+    folders = [run] if saved_files(run) else [child for child in sorted(run.iterdir()) if saved_files(child)]
+    if not folders:
+        raise InputError(f"{run} holds no checkpoint. Give the output folder of one training run, or train first.")
+    if len(folders) > 1:
+        raise InputError(f"{run} holds the checkpoints of several models. Choose one of {listing(folders)}")
+    files = saved_files(folders[0])
+    if epoch is None:
+        return files.get(BEST) or files[str(latest_epoch(files))]
+    if str(epoch) not in files:
+        raise InputError(f"{folders[0]} has no checkpoint of epoch {epoch}. It has: {listing(sorted(files), 20)}")
+    return files[str(epoch)]

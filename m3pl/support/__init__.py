@@ -1,0 +1,1 @@
+"""What every layer needs: logging, files, seeds, processes, devices and the registry class."""

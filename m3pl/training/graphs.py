@@ -1,0 +1,70 @@
+"""Replay a step's forward and backward passes as one CUDA graph. At small batches, launching kernels is the cost."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from clip_patch.errors import InputError, first_line
+
+WARM_UP_STEPS = 2
+MOST_RELATIVE_DIFFERENCE = 0.03  # some kernels add in no fixed order, and in half precision
+
+
+class CapturedGradients:
+    """``compute`` must clear the gradients and fill them again, with the same kernels for all inputs."""
+
+    def __init__(
+        self,
+        compute: Callable[..., dict[str, Tensor]],
+        parameters: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        noise: Callable[[], AbstractContextManager[None]],
+        other: CapturedGradients | None,
+    ) -> None:
+        """Under ``noise``, random layers repeat their draws. Graphs never overlap, so it shares ``other``'s memory."""
+        device, pool = parameters[0].device, other._graph.pool() if other else None
+        self._inputs = [tensor.to(device, copy=True) for tensor in inputs]
+        with torch.cuda.device(device):
+            self._stream: torch.cuda.Stream = other._stream if other else torch.cuda.Stream()
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                for _ in range(WARM_UP_STEPS):
+                    with noise():
+                        compute(*self._inputs)
+            torch.cuda.current_stream().wait_stream(self._stream)
+            expected = _flat_gradient(parameters)
+            gc.collect()  # freeing an earlier run's graph meanwhile would break the capture
+            self._graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
+            try:  # the mode lets a loader pin memory meanwhile
+                with torch.cuda.graph(self._graph, pool, self._stream, capture_error_mode="thread_local"):
+                    self._terms = compute(*self._inputs)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise _unusable(first_line(error)) from None
+        self._gradients = [(parameter, parameter.grad) for parameter in parameters]
+        with noise():
+            self._graph.replay()
+        if (_flat_gradient(parameters) - expected).norm() > MOST_RELATIVE_DIFFERENCE * expected.norm():
+            raise _unusable("its gradients are not the plain step's")
+
+    def __call__(self, *inputs: Tensor) -> dict[str, Tensor]:
+        for own, given in zip(self._inputs, inputs, strict=True):
+            own.copy_(given, non_blocking=True)
+        self._graph.replay()
+        for parameter, gradient in self._gradients:  # another graph's may be in place
+            parameter.grad = gradient
+        return {name: term.clone() for name, term in self._terms.items()}
+
+
+def _flat_gradient(parameters: Sequence[Tensor]) -> Tensor:
+    return torch.cat([parameter.grad.flatten() for parameter in parameters if parameter.grad is not None])
+
+
+def _unusable(cause: str) -> InputError:
+    return InputError(f"The step cannot be replayed as a CUDA graph here ({cause}). Set TRAIN.CUDA_GRAPH False.")

@@ -1,0 +1,233 @@
+"""The one trainer. `train` is its own loop; Dassl's loop calls the pieces that follow it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from clip_patch.errors import InputError
+from m3pl.data.loaders import Batch, TrainLoader, unlabelled_batches
+from m3pl.evaluation import results
+from m3pl.evaluation.ensemble import Ensemble, check_image_count, check_several_pairs
+from m3pl.evaluation.evaluator import Evaluator
+from m3pl.methods.building import build_method
+from m3pl.methods.wording import warn_of_lost_names
+from m3pl.runs import store
+from m3pl.runs.checkpoint import Checkpoint, read_safetensors
+from m3pl.runs.files import TENSORBOARD_FOLDER
+from m3pl.runs.restore import restore, snapshot
+from m3pl.support.logs import progress, say, warn
+from m3pl.support.seeds import FITTING, seeded
+from m3pl.training.distillation import Distillation
+from m3pl.training.plan import RunPlan
+from m3pl.training.progress import Meter, Report
+from m3pl.training.stepper import Stepper
+
+
+class Trainer:
+    def __init__(self, plan: RunPlan) -> None:
+        assert plan.backbone is not None
+        cfg, data, clip = plan.cfg, plan.data, plan.backbone
+        self.cfg, self.data, self.processes, self._started = cfg, data, plan.processes, time.monotonic()
+        self.evaluator = Evaluator(clip, cfg, data, self.processes, plan.features)
+        self.classes = self.evaluator.classes
+        self.method = build_method(cfg, clip, len(self.classes))
+        self.loaded: Checkpoint | None = None  # what is evaluated, if it is not this run's last step
+        if plan.checkpoint is not None and plan.eval_only:
+            self.load(plan.checkpoint)
+        elif plan.checkpoint is not None:  # training starts afresh from these prompts
+            self._restore(plan.checkpoint, buffers=False)
+        self.distillation = plan.teacher and Distillation(self.method, plan.teacher, cfg, self.classes)
+        trained_on = (self.distillation or self).classes
+        if self.method.wording is not None:
+            self.method.text_cache.sentences(trained_on, self.method.wording)  # refuses an overlong name at once
+        warn_of_lost_names(trained_on.names, clip.tokenizer)
+        if cfg.TEST.EARLY_EXIT or cfg.TEST.WEIGH_PAIRS:  # refused now, and not after training
+            check_several_pairs(self.method)
+            check_image_count(len(data.paths_beside(cfg.TEST.SPLIT) or data.part(cfg.TEST.SPLIT)))
+        self.stepper: Stepper | None = None
+        if self.method.iterative:
+            train_step = (self.distillation or self.method).train_step
+            self.stepper = Stepper(self.method, cfg, trained_on, self.processes, train_step)
+        self.loader = TrainLoader(cfg, data, clip.device, self.processes)
+        self.epochs: int = cfg.OPTIM.MAX_EPOCH if self.method.iterative else 1
+        self.best_result = -math.inf
+        self._unlabelled: Iterator[Batch] | None = None
+        self._board: Any = None
+        learnt = sum(parameter.numel() for parameter in self.method.parameters())
+        say(f"Backbone: {clip.origin}")
+        say(
+            f"{cfg.TRAINER.NAME} learns {learnt:,} values, on {clip.device} in {str(clip.dtype).removeprefix('torch.')}"
+        )
+
+    def train(self, on_report: Callable[[Report], None] | None = None) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        cfg, keeps_best = self.cfg, self.cfg.TEST.FINAL_MODEL == "best_val"
+        done = self.resume(cfg.RESUME or cfg.OUTPUT_DIR)
+        with ExitStack() as stack:
+            if self.processes.writes:
+                self._board = stack.enter_context(closing(SummaryWriter(Path(cfg.OUTPUT_DIR, TENSORBOARD_FOLDER))))
+            with closing(self.loader):
+                for epoch in progress(range(done, self.epochs), "Epochs"):
+                    self.run_epoch(epoch, partial(self._take_steps, epoch, on_report))
+                    if keeps_best and (result := self.test("val", epoch=epoch)) > self.best_result:
+                        self.best_result = result
+                        self.save(epoch, best_result=result)
+                    self.save(epoch)
+            say("Finish training\nFinished training")  # the lineage's parsers disagree on which line to expect
+            if not cfg.TEST.NO_TEST:
+                say("Deploy the model with the best val performance" if keeps_best else "Deploy the last-epoch model")
+                if keeps_best:
+                    self.load(store.read_checkpoint(cfg.OUTPUT_DIR))
+                self.test(epoch=self.epochs - 1)
+        self._board = None
+        say(f"Elapsed: {timedelta(seconds=round(time.monotonic() - self._started))}")
+
+    def run_epoch(self, epoch: int, take_steps: Callable[[], None]) -> None:
+        """``take_steps`` calls `step` for each batch."""
+        self.method.train()
+        if epoch == 0:
+            self._fit()
+        if self.stepper is not None:
+            take_steps()
+            self.method.end_epoch(epoch + 1, self.epochs)
+            self._stop_if_diverged(epoch)
+
+    def step(self, batch: Batch, number: int, steps_per_epoch: int) -> dict[str, Tensor]:
+        """Take step ``number`` of the run, from 0. Returns the loss, and its terms if there are several."""
+        assert self.stepper is not None
+        normalise, unlabelled = self.evaluator.normalise, None
+        if self.data.unlabelled is not None:
+            steps, size = range(number, self.epochs * steps_per_epoch), len(batch["label"])
+            self._unlabelled = self._unlabelled or unlabelled_batches(
+                self.cfg, self.data.unlabelled, steps, size, self.method.clip.device, self.processes
+            )
+            unlabelled = normalise(next(self._unlabelled)["img"])
+        terms = self.stepper.step(normalise(batch["img"]), batch["label"], number, steps_per_epoch, unlabelled)
+        summary = {name: term.sum() for name, term in terms.items()}
+        total = {"loss": torch.stack(list(summary.values())).sum()} if summary else {}
+        return total | summary if len(summary) > 1 else total
+
+    def test(self, split: str | None = None, loader: Iterable[Batch] | None = None, epoch: int = 0) -> float:
+        """Return the accuracy. Without ``split`` this is the run's final test, and it is recorded."""
+        part, evaluator = split or self.cfg.TEST.SPLIT, self.evaluator
+        if not len(self.data.part(part)):
+            raise InputError(f"The data set has no {part} images. Set TEST.SPLIT test and TEST.FINAL_MODEL last_step.")
+        say(f"Evaluate on the *{part}* set")
+        predictor = evaluator.combined(evaluator.predictor(self.method), part)
+        scores = evaluator.scores(predictor, part, loader)
+        results.print_scores(scores, self.data, self.cfg, part)
+        self._plot(f"{part}/accuracy", scores.accuracy(), epoch)
+        if split is not None:
+            return scores.accuracy()
+
+        extra: dict[str, Any] = {"checkpoint": self.loaded and str(self.loaded.path)}
+        if self.loaded and self.loaded.unfinished:
+            extra["unfinished_epoch"] = self.loaded.epoch
+        if isinstance(predictor, Ensemble):
+            passes = sum(self.processes.collect(predictor.passes)) / len(scores.labels)
+            extra |= {"pairs_per_image": passes, "pair_weights": predictor.weights.tolist()}
+            say(f"An image took {passes:.2f} of {len(predictor.weights)} pairs")
+            if not self.data.paths_beside(part):
+                warn(f"With no other images, calibration took {part} images. The results are marked as transductive.")
+                extra["transductive"] = True
+        if self.data.is_own and self.method.learns:
+            zero_shot = evaluator.scores(evaluator.predictor(), part)
+            results.print_comparison(scores, zero_shot, self.data, self.cfg.TRAINER.NAME)
+            extra["zero_shot_accuracy"] = zero_shot.accuracy()
+        if self.processes.writes:
+            training, digest = self.loaded.config if self.loaded else None, self.method.clip.digest
+            extra["seconds"] = time.monotonic() - self._started
+            results.write_results(scores, self.data, self.cfg, training=training, digest=digest, **extra)
+        return scores.accuracy()
+
+    def save(self, epoch: int, directory: str = "", best_result: float | None = None) -> None:
+        """Save after ``epoch``, counted from 0: to resume from, or with ``best_result`` as the best model."""
+        if self.processes.writes:
+            checkpoint = snapshot(self.method, self.cfg, self.classes, epoch + 1)
+            checkpoint.config["OPTIM.MAX_EPOCH"], checkpoint.seen = self.epochs, sorted(self.data.seen)
+            checkpoint.is_best, checkpoint.val_result = best_result is not None, best_result
+            if self.stepper is not None and not checkpoint.is_best:
+                checkpoint.resume |= self.stepper.state()
+            store.save_checkpoint(checkpoint, self.checkpoint_folder(directory), self.cfg.TRAIN.CHECKPOINT_FREQ)
+        self.processes.collect(None)  # the others may load it next
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        self.loaded = self._restore(checkpoint, buffers=True)
+
+    def resume(self, directory: str) -> int:
+        """Return the number of epochs already done."""
+        files = store.saved_files(self.checkpoint_folder(directory), lineage=False)
+        if (path := store.latest(files)) is None:
+            if self.cfg.RESUME:
+                raise InputError(
+                    f"{directory} holds no m3pl checkpoint to resume. "
+                    "To start from other prompts, set MODEL.INIT_WEIGHTS."
+                )
+            return 0
+        checkpoint = self._restore(read_safetensors(path), buffers=True)
+        if self.stepper is not None:
+            self.stepper.load_state(checkpoint.resume)
+        if store.BEST in files:
+            best = read_safetensors(files[store.BEST])
+            self.best_result = best.val_result or 0.0
+            if self.processes.writes and Path(directory).resolve() != Path(self.cfg.OUTPUT_DIR).resolve():
+                store.save_checkpoint(best, self.checkpoint_folder(), 0)
+        say(f"Resuming after epoch {checkpoint.epoch} of {self.epochs}")
+        return checkpoint.epoch
+
+    def _fit(self) -> None:
+        train, val = (partial(self.evaluator.frozen_features, part) for part in ("train", "val"))
+        with seeded(self.cfg.SEED, FITTING, device=self.method.clip.device):
+            self.method.fit(self.classes, train, val if len(self.data.val) and not self.data.val_is_test else None)
+            for objective in self.method.objectives:
+                objective.fit(self.classes, train)
+        if self.stepper is not None:
+            self.stepper.make_optimizer()  # `fit` may have replaced parameters
+        if self.distillation is not None and not self.cfg.MODEL.INIT_WEIGHTS:
+            self.distillation.start_from_first_pair()
+
+    def _take_steps(self, epoch: int, on_report: Callable[[Report], None] | None) -> None:
+        assert self.stepper is not None
+        meter, count = Meter(self.processes), len(self.loader)
+        for batch in progress(self.loader.epoch(epoch), "Batches", count):
+            meter.add(time.monotonic(), self.step(batch, epoch * count + meter.count, count))
+            if meter.count % self.cfg.TRAIN.PRINT_FREQ == 0 or meter.count == count:
+                self._stop_if_diverged(epoch)
+                report = Report(epoch + 1, self.epochs, meter.count, count, *meter.read(), self.stepper.rate)
+                say(str(report))
+                for name, value in (report.means | {"lr": report.rate}).items():
+                    self._plot(f"train/{name}", value, report.step)
+                if on_report is not None:
+                    on_report(report)
+
+    def _stop_if_diverged(self, epoch: int) -> None:
+        if self.stepper is not None and not self.stepper.is_finite():
+            kept = store.latest(store.saved_files(self.checkpoint_folder(), lineage=False))
+            raise FloatingPointError(
+                f"The loss became non-finite in epoch {epoch + 1}. "
+                + (f"The last good checkpoint is {kept}. " if kept else "No checkpoint was saved. ")
+                + "Train again in a new folder with a lower OPTIM.LR, or with PREC fp32."
+            )
+
+    def _restore(self, checkpoint: Checkpoint, *, buffers: bool) -> Checkpoint:
+        checkpoint = restore(self.method, self.cfg, checkpoint, self.classes.names, buffers=buffers)
+        say(f"Loaded {checkpoint.path} (epoch {checkpoint.epoch})")
+        return checkpoint
+
+    def checkpoint_folder(self, directory: str = "") -> Path:
+        return Path(directory or self.cfg.OUTPUT_DIR, self.method.folder)
+
+    def _plot(self, tag: str, value: float, step: int) -> None:
+        if self._board is not None:
+            self._board.add_scalar(tag, value, step)

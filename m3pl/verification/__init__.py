@@ -1,0 +1,1 @@
+"""Checks that users can run: the authors' numbers, published figures, and what every method promises."""
