@@ -7,19 +7,24 @@ import os
 import platform
 import subprocess
 import sys
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from tabulate import tabulate
 
-from benchmarks import files, memory, precision, speed
-from benchmarks.measure import peak_flops
+from benchmarks import files, memory, peers, precision, speed
+from benchmarks.bench import Bench
+from benchmarks.measure import fastest_product
 from clip_patch.errors import unknown_name
 from m3pl.cli.process import keep_freed_memory, reported
 from m3pl.support.devices import choose_device
 
-USUAL = (speed.comparisons, speed.methods, speed.plug_ins, memory.memory, memory.classes, precision.precision)
-TABLES = {table.__name__: table for table in (*USUAL, files.files)}
+USUAL = (
+    speed.comparisons, peers.peers, speed.methods, speed.objectives, memory.memory, memory.classes, precision.precision,
+)  # fmt: skip
+TABLES = {table.__name__: table for table in (*USUAL, files.files)} | {"plug_ins": speed.objectives}
 
 
 def _test_on_gpu() -> int:
@@ -30,11 +35,14 @@ def _test_on_gpu() -> int:
     return subprocess.call(command, cwd=Path(__file__).parents[1], env=os.environ | {"M3PL_TEST_GPU": "1"})
 
 
-def main() -> None:
+def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("tables", nargs="*", help=f"of {', '.join(TABLES)} (default: all but the last)")
+    parser.add_argument("tables", nargs="*", help=f"of {', '.join(TABLES)} (default: all but files)")
     parser.add_argument("--device", help="default: the best one present")
-    arguments = parser.parse_args()
+    parser.add_argument(
+        "--rehearse", action="store_true", help="run the GPU's plan at tiny sizes; its figures mean nothing"
+    )
+    arguments = parser.parse_args(words)
     if unknown := set(arguments.tables) - set(TABLES):
         raise unknown_name("table", min(unknown), TABLES)
     device, failed = choose_device(arguments.device), 0
@@ -44,11 +52,17 @@ def main() -> None:
         if not arguments.tables:
             failed = _test_on_gpu()
     keep_freed_memory()
-    peak = peak_flops(device, torch.float32) / 1e9
+    bench = Bench(device, arguments.rehearse)
+    peak = fastest_product(bench, torch.float32) / 1e9
     print(f"{name}; PyTorch {torch.__version__}; float32 products peak at {peak:,.0f} GFLOP/s", flush=True)
     for table in [TABLES[name] for name in arguments.tables] or USUAL:
-        header, *rows = table(device)
-        print(f"\n{tabulate(rows, header, 'github', disable_numparse=True)}", flush=True)
+        started = time.monotonic()
+        with torch.compiler.set_stance("force_eager" if bench.rehearsal else "default"):
+            header, *rows = table(bench)
+        print(
+            f"\n{tabulate(rows, header, 'github', disable_numparse=True)}\n({time.monotonic() - started:.0f} s)",
+            flush=True,
+        )
     sys.exit(failed)
 
 

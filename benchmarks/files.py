@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 from PIL import Image
 
+from benchmarks.bench import Bench, Rows
 from benchmarks.measure import in_new_process, peak_gigabytes
-from benchmarks.speed import Rows
 from m3pl.cli.main import main
 from m3pl.config.defaults import to_node
 from m3pl.data.dataset import DATASETS
@@ -22,7 +22,7 @@ from m3pl.data.load import load_data
 from m3pl.methods.registry import all_defaults
 
 
-def files(device: torch.device) -> Rows:
+def files(bench: Bench) -> Rows:
     yield ["Work", "Files", "Seconds", "Peak, GB"]
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
@@ -40,10 +40,10 @@ def files(device: torch.device) -> Rows:
             yield ["Indexing own images", f"{count:,}", *in_new_process(_measured, root, _index, {"PATH": own})]
             run = ["--backbone", "pocket", "--output-dir", f"{own}-run", "--data", _own_images(root / "few", 20)]
             in_new_process(_measured, root, main, ["train", "--trainer", "IVLP", *run, "OPTIM.MAX_EPOCH", "1"])
-            predict = ["predict", f"{own}-run", own, "--format", "csv", "--device", str(device)]
+            predict = ["predict", f"{own}-run", own, "--format", "csv", "--device", str(bench.device)]
             (tested := root / f"{count}-tested").mkdir()
             (tested / "test").symlink_to(own)
-            analyze = ["analyze", f"{own}-run", "--on", str(tested), "--device", str(device)]
+            analyze = ["analyze", f"{own}-run", "--on", str(tested), "--device", str(bench.device)]
             yield ["m3pl analyze (IVLP, pocket)", f"{count:,}", *in_new_process(_measured, root, main, analyze)]
             yield ["m3pl predict (IVLP, pocket)", f"{count:,}", *in_new_process(_measured, root, main, predict)]
 
@@ -53,7 +53,7 @@ def _measured(root: Path, function: Callable[[object], object], argument: object
     DATASETS.all()
     with open(os.devnull, "w", encoding="utf-8") as nowhere, redirect_stdout(nowhere):
         started = time.perf_counter()
-        peak = peak_gigabytes(lambda: function(argument))
+        peak = peak_gigabytes(lambda: function(argument), torch.device("cpu"))
     return [f"{time.perf_counter() - started:.1f}", f"{peak:.2f}"]
 
 

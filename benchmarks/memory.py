@@ -1,50 +1,49 @@
-"""Peak memory at a fixed chunk size, and time against the number of classes."""
+"""Peak memory against pairs, images and classes, and time against classes."""
 
 from __future__ import annotations
 
 import gc
 
-import torch
-
+from benchmarks.bench import Bench, Rows
 from benchmarks.measure import in_new_process, peak_gigabytes, seconds
-from benchmarks.speed import Rows
-from benchmarks.workloads import Workload, class_names, kept_clips, random_vit_b16, vit_b16
+from benchmarks.peers import random_siglip
+from benchmarks.workloads import Workload, class_names
 from clip_patch.backbone import Backbone
 from clip_patch.weights.sources import POCKET, find_weights
 from m3pl.cli.process import keep_freed_memory
 
-MICRO_BATCH = 4
-CASES = (  # trainer, M, B, C
-    ("M3PL", 2, 8, 10),
-    ("M3PL", 8, 8, 10),
-    ("M3PL", 8, 32, 10),
-    ("M3PL", 8, 8, 1000),
-    ("CoCoOp", 1, 4, 100),
-    ("CoCoOp", 1, 16, 100),
+CASES = (  # backbone, trainer, M, B, C, and TRAIN.MICRO_BATCH, of which 0 is automatic
+    ("ViT-B/16", "M3PL", 2, 8, 10, 4),
+    ("ViT-B/16", "M3PL", 8, 8, 10, 4),
+    ("ViT-B/16", "M3PL", 2, 32, 10, 4),
+    ("ViT-B/16", "M3PL", 2, 8, 1000, 4),
+    ("ViT-B/16", "CoCoOp", 1, 4, 100, 4),
+    ("ViT-B/16", "CoCoOp", 1, 16, 100, 4),
+    ("SigLIP", "M3PL", 2, 16, 10, 0),
+    ("SigLIP", "M3PL", 2, 16, 100, 0),
 )
 
 
-def memory(device: torch.device) -> Rows:
-    yield [f"Step in float32, TRAIN.MICRO_BATCH {MICRO_BATCH}", "M", "B", "C", "Peak, GB"]
+def memory(bench: Bench) -> Rows:
+    yield ["Backbone", "Step in float32", "M", "B", "C", "TRAIN.MICRO_BATCH", "Peak, GB"]
     for case in CASES:
-        peak = _peak(device, *case) if device.type == "cuda" else in_new_process(_peak, device, *case)
-        yield [*map(str, case), f"{peak:.2f}"]
+        peak = _peak(bench, *case) if bench.on_gpu else in_new_process(_peak, bench, *case)
+        yield [*map(str, case[:-1]), str(case[-1] or "automatic"), f"{peak:.2f}"]
 
 
-def classes(device: torch.device) -> Rows:
+def classes(bench: Bench) -> Rows:
     yield ["M3PL step on the pocket model, M=8, B=512", "Seconds"]
-    clip = Backbone(find_weights(POCKET)).to(device)
+    clip = Backbone(find_weights(POCKET)).to(bench.device)
     for count in (1000, 5000, 10_000):
-        work = Workload(clip, "M3PL", 512, class_names(count))
-        yield [f"C={count:,}", f"{seconds([work.step], device, most_seconds=0)[0]:.3g}"]
+        work = Workload(clip, "M3PL", bench.size(512), class_names(bench.size(count)))
+        yield [f"C={count:,}", f"{seconds([work.step], bench, most_seconds=0)[0]:.3g}"]
 
 
-def _peak(device: torch.device, trainer: str, pairs: int, batch: int, count: int) -> float:
-    kept_clips.cache_clear()
+def _peak(bench: Bench, backbone: str, trainer: str, pairs: int, batch: int, count: int, micro_batch: int) -> float:
+    clip = Backbone(random_siglip(bench) if backbone == "SigLIP" else bench.weights()).to(bench.device)
     settings = {"N_PROMPTS": pairs, "TRAIN.CUDA_GRAPH": False}
-    work = Workload(vit_b16(device), trainer, batch, class_names(count), settings, MICRO_BATCH)
-    if device.type == "cpu":
-        keep_freed_memory()
-        random_vit_b16.cache_clear()  # a run does not keep the file's tensors either
+    work = Workload(clip, trainer, bench.size(batch), class_names(bench.size(count)), settings, micro_batch)
+    bench.forget(also_weights=not bench.on_gpu)  # a run does not keep the file's tensors either
+    keep_freed_memory()
     gc.collect()
-    return peak_gigabytes(work.step)
+    return peak_gigabytes(work.step, bench.device)

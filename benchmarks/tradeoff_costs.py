@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from benchmarks.bench import Bench
 from benchmarks.measure import Work, seconds
 from benchmarks.tradeoff_report import EACH_PAIR, EXACT, Variant
 from clip_patch.edits import of_pairs
@@ -32,7 +33,7 @@ def costs(variants: Sequence[Variant], seed: int) -> list[tuple[float, float]]:
     training, testing = torch.zeros(2, len(variants))
     for runs in zip(*(variant.base_and_new(seed) for variant in variants), strict=True):
         works = [_classifying(run, variant.rule == EACH_PAIR) for variant, run in zip(variants, runs, strict=True)]
-        testing += torch.tensor(seconds(works, choose_device(None), least_rounds=3))
+        testing += torch.tensor(seconds(works, Bench(choose_device(None)), least_rounds=3))
         if runs[exact].model is None:
             own = _training_seconds(runs)
             for index, run in enumerate(runs):
@@ -59,7 +60,7 @@ def _training_seconds(runs: Sequence[Run]) -> dict[Path, float]:
         trainer.loader.close()
         return lambda: trainer.stepper.step(images, batch["label"], 0, 1, images if trainer.data.unlabelled else None)
 
-    times = seconds(list(map(stepping, trainers.values())), choose_device(None), least_rounds=3)
+    times = seconds(list(map(stepping, trainers.values())), Bench(choose_device(None)), least_rounds=3)
     steps = (trainer.epochs * len(trainer.loader) for trainer in trainers.values())
     return {folder: each * count for folder, each, count in zip(trainers, times, steps, strict=True)}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import open_clip
@@ -14,39 +14,20 @@ from torch.nn import functional as F
 
 from benchmarks import reference
 from clip_patch.backbone import Backbone
-from clip_patch.weights.open_clip_format import spec_from_tensors
-from clip_patch.weights.store import Weights
 from m3pl.api.layering import use_own_recipe
 from m3pl.config.defaults import TRAINER
 from m3pl.config.layers import Layers
+from m3pl.data.transforms import Normalise
+from m3pl.evaluation.predictor import Predictor
 from m3pl.methods import Classes, Recipe
 from m3pl.methods.building import build_method
 from m3pl.methods.registry import METHODS, whole_schema
+from m3pl.support.devices import images_at_once
 from m3pl.support.processes import Processes
 from m3pl.training.stepper import Stepper
 
 # Without fixed words after the context, which the reference's sentences lack.
 SETTINGS: dict[str, dict[str, Any]] = {"CoOp": {"CTX_INIT": "", "N_CTX": 16}, "MaPLe": {"CTX_INIT": ""}}
-
-
-@cache
-def random_vit_b16() -> Weights:
-    torch.manual_seed(0)
-    state = open_clip.CLIP(**open_clip.get_model_config("ViT-B-16-quickgelu")).state_dict()
-    state["logit_scale"] = torch.tensor(100.0).log()
-    return Weights(state, spec_from_tensors("ViT-B/16", state), "random weights of ViT-B/16's shape")
-
-
-def vit_b16(device: torch.device, dtype: torch.dtype = torch.float32, *, compiled: bool = False) -> Backbone:
-    return kept_clips(device, dtype, compiled)
-
-
-@cache
-def kept_clips(device: torch.device, dtype: torch.dtype, compiled: bool) -> Backbone:
-    clip = Backbone(random_vit_b16(), dtype).to(device)
-    if compiled:
-        clip.compile_blocks()
-    return clip
 
 
 def class_names(count: int) -> list[str]:
@@ -104,9 +85,9 @@ class Workload:
 
     def evaluation(self) -> Callable[[], Tensor]:
         """One test batch. The classes are encoded beforehand, as they are once for a whole test set."""
-        with torch.no_grad():
-            prepared = self.method.prepare(self.classes)
-        return torch.no_grad()(lambda: self.method.logits(self.method.image_features(self.images), prepared))
+        predictor = Predictor(self.method, self.classes, Normalise(self.cfg.INPUT).to(self.method.clip.device))
+        parts = self.images.split(images_at_once(self.method.clip) or len(self.images))
+        return torch.no_grad()(lambda: torch.cat([predictor(images) for images in parts]))
 
     def plain_evaluation(self, plain: reference.PlainClip) -> Callable[[], Tensor]:
         method, tokens = self.method, plain.tokens(self.classes.names, self.method.wording.length)

@@ -27,25 +27,27 @@ def uses_onednn(weight: Tensor) -> bool:
     if not weight.is_cpu or min(weight.shape) < NARROWEST_FOR_ONEDNN or weight.requires_grad:
         return False
     gains = weight.dtype == torch.bfloat16 or (weight.dtype == torch.float32 and _CAPABILITY == "AVX512")
-    return gains and not torch.compiler.is_compiling() and _onednn_works(weight.dtype)
+    return gains and not torch.compiler.is_compiling() and onednn_works(weight.dtype)
 
 
 @cache
-def _onednn_works(dtype: torch.dtype) -> bool:
+def onednn_works(dtype: torch.dtype) -> bool:
     """Another version of PyTorch may lack the operators, or mean something else by them."""
     inputs, weight = torch.arange(6, dtype=dtype).view(2, 3), torch.arange(12, dtype=dtype).view(4, 3)
     try:
-        return _product(inputs, _packed(weight), weight[:, 0].clone()).equal(F.linear(inputs, weight, weight[:, 0]))
+        return onednn_product(inputs, onednn_packed(weight), weight[:, 0].clone()).equal(
+            F.linear(inputs, weight, weight[:, 0])
+        )
     except (AttributeError, RuntimeError, TypeError):
         return False
 
 
-def _packed(weight: Tensor) -> Tensor:
+def onednn_packed(weight: Tensor) -> Tensor:
     packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), USUAL_ROWS)
     return packed
 
 
-def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def onednn_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
     return product
 
@@ -85,7 +87,7 @@ class FrozenLinear(nn.Module):
             return weight
         stamp = weight.data_ptr(), weight.is_inference() or weight._version
         if transposed not in self._packed or self._packed[transposed][0] != stamp:
-            self._packed[transposed] = stamp, _packed(weight)
+            self._packed[transposed] = stamp, onednn_packed(weight)
         return self._packed[transposed][1]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -96,11 +98,11 @@ class _OneDnnProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: FrozenLinear, inputs: Tensor) -> Tensor:
         ctx.layer = layer
-        return _product(inputs, layer.for_onednn(transposed=False), layer.bias)
+        return onednn_product(inputs, layer.for_onednn(transposed=False), layer.bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, _product(gradient, ctx.layer.for_onednn(transposed=True), None)
+        return None, onednn_product(gradient, ctx.layer.for_onednn(transposed=True), None)
 
 
 def pack_weights(module: nn.Module) -> None:

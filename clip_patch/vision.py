@@ -140,7 +140,7 @@ class VisionTransformer(Tower):
 
     def _tokens(self, edits: Edits, index: int) -> Tensor | None:
         tokens = edits.get(index, NO_EDIT).tokens
-        return self.first_norm(tokens) if index == 0 and tokens is not None else tokens
+        return self.first_norm.forward(tokens) if index == 0 and tokens is not None else tokens
 
 
 def _joined(own: Tensor, by_pair: Tensor, pair: Tensor | None) -> Tensor:

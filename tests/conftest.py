@@ -58,7 +58,10 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_siglip():
     """The folder of Google's model in the user's own cache. Another process fetches it, since this one is offline."""
-    code = "from clip_patch.weights.sources import find_weights; print(find_weights('siglip').origin)"
+    code = (
+        "from clip_patch.weights.sources import *; from huggingface_hub import hf_hub_download;"
+        "print(find_weights(SIGLIP).origin); hf_hub_download(SIGLIP_REPOSITORY, 'spiece.model')"  # for transformers
+    )
     done = subprocess.run(
         [sys.executable, "-c", code], env=USERS_ENVIRONMENT, cwd=REPOSITORY, capture_output=True, text=True
     )

@@ -19,12 +19,12 @@ def imagenet(root, train=3):
     return Path(root)
 
 
-def split(folder="{name}/"):
-    """A split file's content: two classes, with two images each in every part."""
+def split(folder="{name}/", names=("cat", "dog")):
+    """A split file's content: two images of each class in every part."""
     return {
         part: [
             [f"{folder.format(name=name)}{part}_{name}{index}.jpg", label, name]
-            for label, name in enumerate(["cat", "dog"])
+            for label, name in enumerate(names)
             for index in range(2)
         ]
         for part in ("train", "val", "test")

@@ -16,15 +16,20 @@ RUN = f"{FASHION} --seed 1 --output-dir"
 BASE = "DEVICE cuda DATASET.SUBSAMPLE_CLASSES base TEST.SPLIT val OPTIM.MAX_EPOCH 3"
 
 
-def workload(trainer, device, dtype=torch.float32):
-    return Workload(Backbone(find_weights("pocket"), dtype).to(device), trainer, 8, class_names(10))
+def workload(trainer, device, dtype=torch.float32, backbone="pocket"):
+    return Workload(Backbone(find_weights(backbone), dtype).to(device), trainer, 8, class_names(10))
+
+
+def test_verify_passes():
+    assert "Passed: 32 checks" in cli("verify --only numbers --device cuda")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("family", ["clip", "siglip"])
 @pytest.mark.parametrize("trainer", ITERATIVE)
-def test_gradients_agree_with_the_cpus(trainer, dtype):
-    found = []
-    for work in (workload(trainer, "cpu"), workload(trainer, "cuda", dtype)):
+def test_gradients_agree_with_the_cpus(trainer, family, dtype, tiny_siglip):
+    found, backbone = [], "pocket" if family == "clip" else str(tiny_siglip)
+    for work in (workload(trainer, "cpu", backbone=backbone), workload(trainer, "cuda", dtype, backbone)):
         work.stepper.scaler = torch.amp.GradScaler(enabled=False)
         work.stepper.gradients(work.images, work.labels, 0)
         found.append(torch.cat([parameter.grad.flatten().cpu() for parameter in work.method.parameters()]))
@@ -55,6 +60,16 @@ def test_a_replayed_step_follows_new_images_labels_and_draws(trainer, micro_batc
         found.append((terms, torch.cat([parameter.grad.flatten() for parameter in work.method.parameters()])))
     assert_close(found[1][0], found[0][0], atol=1e-3, rtol=1e-4)
     assert (found[1][1] - found[0][1]).norm() < 1e-3 * found[0][1].norm()
+
+
+def test_each_branch_of_a_step_has_its_own_graph():
+    clip, found = Backbone(find_weights("pocket")).cuda(), []
+    for replays in (False, True):
+        settings = {"TRAIN.CUDA_GRAPH": replays, "N_PROMPTS": 3, "PAIRS_PER_IMAGE": 1}
+        work = Workload(clip, "M3PL+CRAFT", 8, class_names(10), settings)
+        found.append(torch.stack([work.stepper.step(work.images, work.labels, each, 100)["ce"] for each in range(12)]))
+    assert (found[0] != 0).any(0).all()  # every pair had its turn
+    assert_close(found[1], found[0], atol=1e-3, rtol=1e-3)
 
 
 def test_an_ensemble_exits_early_and_is_distilled(ensemble_run):

@@ -13,7 +13,8 @@ from PIL import Image
 from torch.testing import assert_close
 
 import m3pl
-from benchmarks.workloads import Workload, random_vit_b16
+from benchmarks.bench import random_vit_b16
+from benchmarks.workloads import Workload
 from clip_patch.backbone import Backbone
 from m3pl.cli.main import main
 from m3pl.runs.checkpoint import write_safetensors

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from benchmarks.bench import META, Bench
 from benchmarks.measure import flops
-from benchmarks.speed import META, ONE_PAIR, SUN397
+from benchmarks.speed import ONE_PAIR, SUN397
 from benchmarks.workloads import Workload
 from clip_patch.backbone import Backbone
 from clip_patch.weights.sources import find_weights
@@ -64,7 +65,9 @@ def test_so_it_is_with_a_plug_in(trainer, passes):
 
 
 def test_one_pair_an_image_needs_a_tenth_of_the_authors_flops():
-    assert flops(SUN397.plain(META)) >= 10 * flops(SUN397._replace(options=(ONE_PAIR,)).ours(META))
+    assert flops(SUN397.plain(Bench(META))) >= 10 * flops(
+        SUN397._replace(options=(ONE_PAIR,)).ours(Bench(META), micro_batch=448)
+    )
 
 
 def test_more_passes_than_pairs_are_refused():

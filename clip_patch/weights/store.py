@@ -43,7 +43,7 @@ class WeightStore:
             size not in (-1, got) for size, got in zip(shape, tensor.shape, strict=True)
         ):
             raise InputError(f"{key} has shape {tuple(tensor.shape)}, where its config implies {shape}")
-        return tensor.detach().float()
+        return tensor.detach().to(torch.float32, copy=True)  # a view would keep the whole file mapped in memory
 
     def take_linear(self, stem: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
         weight = self.take(f"{stem}weight", outputs, inputs)

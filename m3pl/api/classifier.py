@@ -25,7 +25,7 @@ from m3pl.methods.building import build_method, load_backbone
 from m3pl.methods.registry import whole_schema
 from m3pl.methods.wording import warn_of_lost_names
 from m3pl.runs.checkpoint import Checkpoint
-from m3pl.runs.restore import restore
+from m3pl.runs.restore import check_backbone, restore
 from m3pl.runs.store import read_checkpoint
 from m3pl.support.devices import choose_device, images_at_once
 from m3pl.support.logs import warn
@@ -183,6 +183,7 @@ def rebuild(
     unnamed: Sequence[str] = (),
 ) -> Classifier:
     """A saved model, on a backbone that is already loaded."""
+    check_backbone(checkpoint, clip)  # before another backbone can make a setting look wrong
     layers = layers or _as_trained(checkpoint, {})
     layers.follow_backbone(clip.spec.preprocessing, checkpoint.kind.depth_limits(clip.spec))
     cfg = layers.node()

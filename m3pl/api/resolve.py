@@ -23,7 +23,7 @@ from m3pl.methods import Method
 from m3pl.methods.registry import METHODS, MethodKind
 from m3pl.runs import folder
 from m3pl.runs.checkpoint import Checkpoint
-from m3pl.runs.restore import check_trainer
+from m3pl.runs.restore import check_backbone, check_trainer
 from m3pl.runs.store import read_checkpoint
 from m3pl.support.devices import choose_device
 from m3pl.support.logs import listing, say
@@ -55,6 +55,8 @@ def resolve(request: RunRequest, resources: Resources | None = None) -> RunPlan:
     if kind is None:
         return RunPlan(layers.node(), data, None, resources.features, processes, request.eval_only)
     clip = resources.backbone(cfg, device)
+    if checkpoint:
+        check_backbone(checkpoint, clip)
     layers.follow_backbone(clip.spec.preprocessing, kind.depth_limits(clip.spec))
     if data.is_own and kind.method.iterative and trains and not request.recipe_file:
         layering.fit_to_data(layers, kind, len(data.train))

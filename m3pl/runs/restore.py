@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from yacs.config import CfgNode
 
+from clip_patch.backbone import Backbone
 from clip_patch.errors import InputError
 from m3pl.config.defaults import BACKBONE, flatten
 from m3pl.config.settings import Role
@@ -42,17 +43,21 @@ def check_trainer(checkpoint: Checkpoint, trainer: str) -> None:
         )
 
 
+def check_backbone(checkpoint: Checkpoint, clip: Backbone) -> None:
+    if checkpoint.backbone_sha256 not in ("", clip.digest):
+        raise InputError(
+            f"{checkpoint.path} was trained on the backbone {checkpoint.config.get(BACKBONE)}, and the weights of "
+            f"{clip.origin} differ from those. Name the right ones with --backbone."
+        )
+
+
 @torch.no_grad()
 def restore(
     method: Method, cfg: CfgNode, checkpoint: Checkpoint, classnames: Sequence[str] | None, *, buffers: bool = True
 ) -> Checkpoint:
     """Load the tensors, to predict ``classnames``. Returns the checkpoint with all that is now known of it."""
     check_trainer(checkpoint, cfg.TRAINER.NAME)
-    if checkpoint.backbone_sha256 not in ("", method.clip.digest):
-        raise InputError(
-            f"{checkpoint.path} was trained on the backbone {checkpoint.config.get(BACKBONE)}, and the weights of "
-            f"{method.clip.origin} differ from those. Name the right ones with --backbone."
-        )
+    check_backbone(checkpoint, method.clip)
     if checkpoint.from_lineage:
         checkpoint = with_sentences(checkpoint, method)
     if classnames is not None:
