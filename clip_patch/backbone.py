@@ -72,7 +72,7 @@ class Backbone(nn.Module):
         """Fuse each block's norms, casts, activation and residuals into few kernels with torch.compile."""
         for block in self.modules():
             if isinstance(block, FrozenBlock):
-                for name in ("qkv", "finish"):  # attention's copies would compile to slower kernels
+                for name in ("standardised", "finish"):  # attention's copies would compile to slower kernels
                     setattr(block, name, torch.compile(getattr(block, name), dynamic=True))
 
     @property

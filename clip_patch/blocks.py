@@ -77,6 +77,9 @@ class Block(ABC):
     def finish(self, states: Tensor, attended: Tensor) -> Tensor:
         return self.feed(self.mix(states, attended))
 
+    def qkv_apart(self, states: Tensor) -> tuple[Tensor, ...]:
+        return self.qkv(states).chunk(3, dim=-1)
+
     def q(self, states: Tensor) -> Tensor:
         return self.qkv(states)[..., : self.spec.width]
 
@@ -104,8 +107,14 @@ class FrozenBlock(nn.Module, Block):
         self.mlp = FrozenMlp(store, prefix, spec, dtype)
         self.ln_2 = self.mlp.norm.forward
 
+    def standardised(self, states: Tensor) -> Tensor:
+        return standardise(states, self.spec.eps)
+
     def qkv(self, states: Tensor) -> Tensor:
-        return self.project.forward(standardise(states, self.spec.eps))
+        return self.project.forward(self.standardised(states))
+
+    def qkv_apart(self, states: Tensor) -> tuple[Tensor, ...]:
+        return self.project.thirds(self.standardised(states))
 
     def q(self, states: Tensor) -> Tensor:
         return self.project.forward(standardise(states, self.spec.eps), slice(self.spec.width))

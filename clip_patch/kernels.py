@@ -16,6 +16,7 @@ CUBIC = 0.044715 * LINEAR
 CACHED_VALUES = 1 << 16  # for each thread: a piece of this size and its temporaries stay in the core's cache
 NARROWEST_FOR_ONEDNN = 512  # below this, calling it costs more than it saves
 USUAL_ROWS = 1568  # of a product's input, as a hint for packing: eight images
+PACKED_BYTES = 4  # for each value of a weight: room for two packed copies in bfloat16, and for one in float32
 _CAPABILITY = torch.backends.cpu.get_cpu_capability()
 
 
@@ -53,7 +54,7 @@ def onednn_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 
 
 class FrozenLinear(nn.Module):
-    """With ``packs``, oneDNN gets the weight in its own layout: made on first use, and once more for the gradient."""
+    """With ``packs``, oneDNN gets the weight in its own layout: made on first use, and transposed if there is room."""
 
     weight: Tensor
     bias: Tensor
@@ -74,6 +75,13 @@ class FrozenLinear(nn.Module):
             return product
         return F.linear(inputs, self.weight, self.bias)
 
+    def thirds(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        """The product, cut into queries, keys and values."""
+        if copies_are_cheap(inputs) or torch.compiler.is_compiling():
+            return self.forward(inputs).chunk(3, dim=-1)
+        parts: tuple[Tensor, ...] = _Thirds.apply(self, inputs.to(self.weight.dtype))
+        return parts
+
     def added_to(self, states: Tensor, inputs: Tensor) -> Tensor:
         """``states + self(inputs)``. On a CPU the product adds itself in place, which saves a pass over memory."""
         if self.weight.dtype != states.dtype or not states.is_cpu or uses_onednn(self.weight):
@@ -83,7 +91,7 @@ class FrozenLinear(nn.Module):
 
     def for_onednn(self, *, transposed: bool) -> Tensor:
         weight = self.weight.T if transposed else self.weight
-        if not self.packs:
+        if not self.packs or (transposed and weight.itemsize > PACKED_BYTES // 2):
             return weight
         stamp = weight.data_ptr(), weight.is_inference() or weight._version
         if transposed not in self._packed or self._packed[transposed][0] != stamp:
@@ -105,8 +113,24 @@ class _OneDnnProduct(torch.autograd.Function):
         return None, onednn_product(gradient, ctx.layer.for_onednn(transposed=True), None)
 
 
+class _Thirds(torch.autograd.Function):
+    """Each third's gradient meets its own rows of the weight, so the three are never joined."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: FrozenLinear, inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.weights = layer.weight.chunk(3)
+        return F.linear(inputs, layer.weight, layer.bias).chunk(3, dim=-1)
+
+    @staticmethod
+    def backward(ctx: Any, first: Tensor, *others: Tensor) -> tuple[None, Tensor]:
+        total = first.flatten(0, -2) @ ctx.weights[0]
+        for gradient, weight in zip(others, ctx.weights[1:], strict=True):
+            total.addmm_(gradient.flatten(0, -2), weight)
+        return None, total.view(first.shape)
+
+
 def pack_weights(module: nn.Module) -> None:
-    """Two more copies of every weight are worth their memory only in the tower that does most of the work."""
+    """Packed copies of every weight are worth their memory only in the tower that does most of the work."""
     for layer in module.modules():
         if isinstance(layer, FrozenLinear):
             layer.packs = True
@@ -115,7 +139,7 @@ def pack_weights(module: nn.Module) -> None:
 def packed_bytes(module: nn.Module) -> int:
     """What the packed copies come to in training."""
     layers = (layer for layer in module.modules() if isinstance(layer, FrozenLinear))
-    return sum(2 * layer.weight.nbytes for layer in layers if layer.packs and uses_onednn(layer.weight))
+    return sum(PACKED_BYTES * layer.weight.numel() for layer in layers if layer.packs and uses_onednn(layer.weight))
 
 
 def activate(hidden: Tensor, activation: str) -> Tensor:
@@ -163,9 +187,30 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int, mask: Tens
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).flatten(2)
 
 
-def joins_keys(states: Tensor) -> bool:
-    """Whether tokens that are only attended to should give just their keys and values, joined to the others'.
-
-    On a GPU that copy costs more than taking the few tokens through the whole block.
-    """
+def copies_are_cheap(states: Tensor) -> bool:
+    """Beside a CPU's products they are. On a GPU, joining tensors would take a tenth of a step."""
     return not states.is_cuda
+
+
+def overwrite_last(states: Tensor, tokens: Tensor) -> Tensor:
+    """Put ``tokens`` (B, n, D) in the place of the last n of a block's output (B, L, D), which nothing else reads."""
+    if copies_are_cheap(states) or torch.compiler.is_compiling():
+        return torch.cat([states[:, : -tokens.shape[1]], tokens], dim=1)
+    overwritten: Tensor = _InPlace.apply(states, tokens)
+    return overwritten
+
+
+class _InPlace(torch.autograd.Function):
+    """The gradient too is ours to change: it is the new sum of the next block's residual and attention."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, tokens: Tensor) -> Tensor:
+        ctx.start, result = states.shape[1] - tokens.shape[1], states.data
+        result[:, ctx.start :] = tokens
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        own = gradient[:, ctx.start :].clone()
+        gradient[:, ctx.start :] = 0
+        return gradient, own

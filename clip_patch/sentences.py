@@ -164,7 +164,7 @@ class PaddedPack(Pack):
         return PaddedPack((), [[*[0] * count, *tail] for tail in self.tails], self.tokens.device)
 
     def _rows(self, states: Tensor) -> Tensor:
-        return states.unflatten(1, (len(self.tails), -1))
+        return torch.unflatten(states, 1, (len(self.tails), -1))
 
     def _before(self, rows: Tensor, tokens: Tensor) -> Tensor:
         return torch.cat([tokens[:, None].expand(-1, len(self.tails), -1, -1), rows], dim=2).flatten(1, 2)

@@ -75,7 +75,7 @@ class JsonTokenizer(_PieceTokenizer):
         super().__init__(end, padding, unknown, keeps_punctuation=keeps_punctuation)
 
     def _token(self, piece: str) -> int:
-        return int(self._pieces.token_to_id(piece))
+        return self._pieces.get_vocab()[piece]
 
     def encode(self, text: str) -> list[int]:
         return list(self._pieces.encode(self._cleaned(text), add_special_tokens=False).ids)

@@ -111,7 +111,7 @@ class VisionTransformer(Tower):
         if stop == self.tower.layers:
             return self.head.forward(states[:, 0]), states, None
         if (tokens := self._tokens(edits, stop)) is not None:
-            states = _joined(states[:, : self.token_count], tokens, pair)
+            states = self._enter(states, tokens, pair, is_own=stop > hidden.layer)
         last = edited(self.blocks[stop], edits.get(stop, NO_EDIT))
         attended, weights = last.attend_from(states, 0)
         return self.head.forward(last.finish(states[:, 0], attended)), states, weights
@@ -122,21 +122,27 @@ class VisionTransformer(Tower):
             edit, tokens = edits.get(index, NO_EDIT), self._tokens(edits, index)
             block = edited(self.blocks[index], edit)
             known = hidden.qkv if index == hidden.layer and edit.keeps_weights else None
-            # Tokens that the next block replaces are only attended to.
-            only_read = (
-                edit.keeps_weights and edits.get(index + 1, NO_EDIT).tokens is not None and kernels.joins_keys(states)
-            )
-            if tokens is not None and states.shape[1] > self.token_count:
-                states = states[:, : self.token_count]
-            if tokens is not None and not only_read:
-                states = _joined(states, tokens, pair)
+            # Tokens that the next block replaces are only attended to, so their keys and values are enough.
+            is_replaced = edits.get(index + 1, NO_EDIT).tokens is not None
+            only_read = is_replaced and edit.keeps_weights and kernels.copies_are_cheap(states)
+            if tokens is not None and only_read:
+                states = states[:, : self.token_count] if states.shape[1] > self.token_count else states
+            elif tokens is not None:
+                states = self._enter(states, tokens, pair, is_own=index > hidden.layer)
                 known = None if known is None else _joined(known, block.qkv(tokens), pair)
-            queries, keys, values = (block.qkv(states) if known is None else known).chunk(3, dim=-1)
+            queries, keys, values = block.qkv_apart(states) if known is None else known.chunk(3, dim=-1)
             if tokens is not None and only_read:
                 more_keys, more_values = block.kv(tokens).chunk(2, dim=-1)
                 keys, values = _joined(keys, more_keys, pair), _joined(values, more_values, pair)
             states = block.finish(states, kernels.attend(queries, keys, values, self.tower.heads))
         return states
+
+    def _enter(self, states: Tensor, tokens: Tensor, pair: Tensor | None, *, is_own: bool) -> Tensor:
+        """Replace any earlier edit's tokens. States that came from the caller are not ours to overwrite."""
+        carried = states.shape[1] - self.token_count
+        if is_own and carried == tokens.shape[1] > 0:
+            return kernels.overwrite_last(states, _by_image(states, tokens, pair))
+        return _joined(states[:, : self.token_count] if carried else states, tokens, pair)
 
     def _tokens(self, edits: Edits, index: int) -> Tensor | None:
         tokens = edits.get(index, NO_EDIT).tokens
@@ -145,12 +151,15 @@ class VisionTransformer(Tower):
 
 def _joined(own: Tensor, by_pair: Tensor, pair: Tensor | None) -> Tensor:
     """Append to each image's tokens (B, L, D) those of its pair, of (M, n, D)."""
-    if pair is None and len(by_pair) > 1:
+    return torch.cat([own, _by_image(own, by_pair, pair)], dim=1)
+
+
+def _by_image(own: Tensor, by_pair: Tensor, pair: Tensor | None) -> Tensor:
+    if len(by_pair) == 1:
+        return by_pair.expand(own.shape[0], -1, -1).to(own.dtype)
+    if pair is None:
         raise ValueError(f"The edit has {len(by_pair)} sets of tokens. Give `pair`, or call encode_pairs().")
-    by_image = (
-        by_pair.expand(own.shape[0], -1, -1) if pair is None or len(by_pair) == 1 else by_pair.index_select(0, pair)
-    )
-    return torch.cat([own, by_image.to(own.dtype)], dim=1)
+    return by_pair.index_select(0, pair).to(own.dtype)
 
 
 class ProbePooling(nn.Module):

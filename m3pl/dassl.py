@@ -89,7 +89,7 @@ class _OnDassl:
             LOGGER.setLevel(logging.INFO)
         self._given = core
         self._host: Any = super()
-        self._host.__init__(to_node(flat))
+        self._host.__init__(to_node(flat))  # type: ignore[misc]  # Dassl's class, which is mixed in later
 
     def check_cfg(self, cfg: CfgNode) -> None:
         check_config(cfg)

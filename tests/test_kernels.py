@@ -19,6 +19,12 @@ from clip_patch.weights.sources import find_weights
 needs_onednn = pytest.mark.skipif(not kernels.onednn_works(torch.float32), reason="this PyTorch has no oneDNN")
 
 
+def step_on(clip):
+    work = Workload(clip, "M3PL", 3, ["cat", "great white shark"], {"N_PROMPTS": 2})
+    work.stepper.gradients(work.images, work.labels, 0)
+    return work.evaluation()(), torch.cat([each.grad.flatten() for each in work.method.parameters()])
+
+
 @pytest.fixture
 def with_onednn(monkeypatch):
     """As on a processor with AVX-512, and for a small model too. Returns the products that it took."""
@@ -41,14 +47,9 @@ def test_onednn_gives_the_plain_step(backbone, dtype, tiny_siglip, with_onednn):
         pytest.skip("oneDNN has no bfloat16 on this processor")
     clip = Backbone(find_weights(str(tiny_siglip) if backbone == "siglip" else backbone), dtype)
 
-    def step():
-        work = Workload(clip, "M3PL", 3, ["cat", "great white shark"], {"N_PROMPTS": 2})
-        work.stepper.gradients(work.images, work.labels, 0)
-        return work.evaluation()(), torch.cat([each.grad.flatten() for each in work.method.parameters()])
-
-    logits, gradient = step()
+    logits, gradient = step_on(clip)
     taken = with_onednn()
-    own_logits, own_gradient = step()
+    own_logits, own_gradient = step_on(clip)
     assert {weight.is_mkldnn for weight in taken} == {True, False}  # only the vision tower's are packed
     assert_close(own_logits, logits, atol=1e-4 if dtype == torch.float32 else 0.5, rtol=0)
     assert (own_gradient - gradient).norm() < (1e-5 if dtype == torch.float32 else 0.05) * gradient.norm()
@@ -90,3 +91,13 @@ def test_the_gpus_whole_benchmark_can_finish(capsys):
     printed = capsys.readouterr().out
     assert stop.value.code == 0 and printed.count("\n|--") == 7
     assert all(row in printed for row in ("B=224, C=199, half precision, COMPILE", "M3PLSRC", "M3PL+CRAFT", "float16"))
+
+
+@pytest.mark.parametrize("backbone", ["pocket", "siglip"])
+def test_a_gpus_way_without_copies_gives_the_plain_step(backbone, tiny_siglip, monkeypatch):
+    clip = Backbone(find_weights(str(tiny_siglip) if backbone == "siglip" else backbone))
+    logits, gradient = step_on(clip)
+    monkeypatch.setattr(kernels, "copies_are_cheap", lambda _: False)
+    own_logits, own_gradient = step_on(clip)
+    assert_close(own_logits, logits, atol=1e-4, rtol=0)
+    assert 0 < (own_gradient - gradient).norm() < 1e-5 * gradient.norm()  # other kernels round otherwise

@@ -89,7 +89,7 @@ def _read_whole(path: Path) -> State:
 
 
 def _converted(state: State) -> State:
-    return (transformers_format if _TRANSFORMERS_KEY in state else open_clip_format).converted(state)
+    return transformers_format.converted(state) if _TRANSFORMERS_KEY in state else open_clip_format.converted(state)
 
 
 def _read_tokenizer(folder: Path, open_clip_text: Mapping[str, Any] | None) -> Tokenizer:

@@ -28,7 +28,7 @@ _FREE_IN_SIGLIP = {
     "init_logit_bias", "timm_model_name", "timm_model_pretrained", "timm_model_kwargs", "timm_drop_path",
     "vocab_size", "hf_tokenizer_name", "tokenizer_kwargs", "norm_kwargs", "act_kwargs",
 }  # fmt: skip
-_SIGLIP_VALUES = {
+_SIGLIP_VALUES: dict[str, dict[str, Any]] = {
     "model": {},
     "vision": {"timm_pool": "map", "timm_proj": "none"},
     "text": {"no_causal_mask": True, "proj_bias": True, "pool_type": "last"},
@@ -95,7 +95,7 @@ def _checked_towers(name: str, model: Config, is_siglip: bool) -> tuple[Config, 
 
     defaults = {"model": {}, "vision": asdict(CLIPVisionCfg()), "text": asdict(CLIPTextCfg())}
     given = {"model": dict(model), "vision": model["vision_cfg"], "text": model["text_cfg"]}
-    departures = {}
+    departures: dict[str, Any] = {}
     for part, usual in defaults.items():
         free = _FREE_KEYS[part] | _FREE_IN_SIGLIP if is_siglip else _FREE_KEYS[part]
         expected = usual | _SIGLIP_VALUES[part] if is_siglip else usual

@@ -36,7 +36,7 @@ _RENAMES = (
 _ACTIVATIONS = {"quick_gelu": "quick_gelu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 _KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "hidden_act", "layer_norm_eps")
 # transformers leaves out of config.json what equals its defaults. These are the values of _KEYS.
-_DEFAULTS = {
+_DEFAULTS: dict[str, dict[str, tuple[Any, ...]]] = {
     "clip": {"vision": (768, 12, 12, "quick_gelu", 1e-5), "text": (512, 12, 8, "quick_gelu", 1e-5)},
     "siglip": dict.fromkeys(("vision", "text"), (768, 12, 12, "gelu_pytorch_tanh", 1e-6)),
 }

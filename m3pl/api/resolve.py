@@ -73,7 +73,7 @@ def resolve(request: RunRequest, resources: Resources | None = None) -> RunPlan:
         processes,
         request.eval_only,
         checkpoint,
-        teacher and load_teacher,
+        load_teacher if teacher else None,
     )
 
 

@@ -69,8 +69,8 @@ def train(
             folder.describe_run(cfg, plan.data, trains=plan.trains)
         if request.eval_only:
             host.test()
-        elif host is trainer and not request.no_train:
-            host.train(on_report)
+        elif trainer is not None and host is trainer and not request.no_train:
+            trainer.train(on_report)
         elif not request.no_train:
             host.train()
         say(f"Saved in {output}")

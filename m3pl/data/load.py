@@ -46,7 +46,7 @@ def load_data(
         data = _few_shot(data, dataset, cfg, trains=trains)
     if settings.TEST_SHOTS:  # of the whole part: the few-shot draw cuts val differently for each seed
         drawn = sampling.draw_test_shots(whole.part(cfg.TEST.SPLIT), settings.TEST_SHOTS)
-        data = replace(data, **{cfg.TEST.SPLIT: drawn})
+        data = replace(data, val=drawn) if cfg.TEST.SPLIT == "val" else replace(data, test=drawn)
     if len(data.train) or dataset is None:  # as in the lineage, a shifted test set keeps all its classes
         data = sampling.subsample_classes(data, settings.SUBSAMPLE_CLASSES)
     data = replace(data, template=settings.TEMPLATE or data.template, seen=frozenset(seen))

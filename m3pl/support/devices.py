@@ -16,9 +16,8 @@ from clip_patch.tower import Tower
 from clip_patch.vision import VisionTransformer
 from m3pl.support.processes import launched_size
 
-# With the weights, these keep a step on a B/16 model under 3 GB. The first is for when no weight is packed.
-MOST_CPU_ACTIVATION_BYTES, LEAST_CPU_ACTIVATION_BYTES = 1.4e9, 0.7e9
-FEWEST_TEXT_TOKENS = 1024  # in a chunk, for its products to run at full speed
+CPU_BYTES = 1.55e9  # for weights and images' activations. With text and PyTorch itself, a step stays under 3 GB
+FEWEST_CPU_IMAGES, FEWEST_TEXT_TOKENS = 4, 512  # at once, for their products to run at full speed
 CPU_VALUES_AT_ONCE = 1_300_000  # of hidden states in inference; beyond that they fall out of the cache
 GPU_ACTIVATION_SHARE = 0.6
 NARROWEST_FOR_CPU_BFLOAT16 = 512  # below this, converting the inputs costs more than the products save
@@ -56,12 +55,11 @@ def cpu_has_bfloat16() -> bool:
 
 def fitting_micro_batch(clip: Backbone) -> int:
     """How many images' activations fit. On a CPU the budget is fixed, so that runs repeat exactly."""
-    budget = max(MOST_CPU_ACTIVATION_BYTES - packed_bytes(clip), LEAST_CPU_ACTIVATION_BYTES)
-    if clip.device.type == "cuda":
-        gc.collect()
-        torch.cuda.empty_cache()  # what earlier runs in this process left is free
-        budget = GPU_ACTIVATION_SHARE * torch.cuda.mem_get_info(clip.device)[0]
-    return max(1, int(budget // image_bytes(clip)))
+    if clip.device.type != "cuda":
+        return max(FEWEST_CPU_IMAGES, int((CPU_BYTES - weight_bytes(clip)) // image_bytes(clip)))
+    gc.collect()
+    torch.cuda.empty_cache()  # what earlier runs in this process left is free
+    return max(1, int(GPU_ACTIVATION_SHARE * torch.cuda.mem_get_info(clip.device)[0] // image_bytes(clip)))
 
 
 def text_chunk_tokens(clip: Backbone, micro_batch: int, images: int) -> int:
@@ -77,6 +75,10 @@ def images_at_once(clip: Backbone) -> int:
     if clip.device.type != "cpu" or not isinstance(clip.vision, VisionTransformer):
         return 0
     return max(1, CPU_VALUES_AT_ONCE // (clip.vision.token_count * clip.vision.tower.width))
+
+
+def weight_bytes(clip: Backbone) -> int:
+    return sum(tensor.nbytes for tensor in clip.state_dict().values()) + packed_bytes(clip)
 
 
 def token_bytes(tower: Tower) -> int:

@@ -7,7 +7,6 @@ from datetime import timedelta
 
 import torch
 
-from clip_patch import kernels
 from clip_patch.backbone import Backbone
 from clip_patch.vision import ImageStates, VisionTransformer
 from m3pl.runs import store
@@ -15,7 +14,7 @@ from m3pl.support import devices
 from m3pl.training.trainer import Trainer
 
 TIMED_TOKENS = {"cpu": 1024, "cuda": 32768, "mps": 4096}
-RUNTIME_BYTES = 0.6e9  # Python, PyTorch and their libraries on a CPU; the context on a GPU
+RUNTIME_BYTES = 1.1e9  # Python, PyTorch and their libraries on a CPU; the context on a GPU
 
 
 def estimate(trainer: Trainer, *, trains: bool) -> str:
@@ -45,7 +44,7 @@ def estimate(trainer: Trainer, *, trains: bool) -> str:
     token_blocks += text_tokens * text.layers * (text.width / vision.width) ** 2
     seconds = token_blocks * _seconds_for_a_token(clip) / trainer.processes.size
 
-    memory = RUNTIME_BYTES + sum(tensor.nbytes for tensor in clip.buffers()) + kernels.packed_bytes(clip)
+    memory = RUNTIME_BYTES + devices.weight_bytes(clip)
     if steps and trainer.stepper is not None:
         kept_images = min(batch, trainer.stepper.micro_batch) if method.vision_edits() else 0
         kept_text = min(sentences * step.text / 2, method.text_cache.chunk_tokens)

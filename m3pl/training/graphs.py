@@ -24,24 +24,24 @@ class CapturedGradients:
         parameters: Sequence[Tensor],
         inputs: Sequence[Tensor],
         noise: Callable[[], AbstractContextManager[None]],
+        stream: torch.cuda.Stream,
         other: CapturedGradients | None,
     ) -> None:
         """Under ``noise``, random layers repeat their draws. Graphs never overlap, so it shares ``other``'s memory."""
         device, pool = parameters[0].device, other._graph.pool() if other else None
         self._inputs = [tensor.to(device, copy=True) for tensor in inputs]
         with torch.cuda.device(device):
-            self._stream: torch.cuda.Stream = other._stream if other else torch.cuda.Stream()
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
                 for _ in range(WARM_UP_STEPS):
                     with noise():
                         compute(*self._inputs)
-            torch.cuda.current_stream().wait_stream(self._stream)
+            torch.cuda.current_stream().wait_stream(stream)
             expected = _flat_gradient(parameters)
             gc.collect()  # freeing an earlier run's graph meanwhile would break the capture
             self._graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
             try:  # the mode lets a loader pin memory meanwhile
-                with torch.cuda.graph(self._graph, pool, self._stream, capture_error_mode="thread_local"):
+                with torch.cuda.graph(self._graph, pool, stream, capture_error_mode="thread_local"):
                     self._terms = compute(*self._inputs)
             except torch.OutOfMemoryError:
                 raise

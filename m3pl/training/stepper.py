@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -43,6 +43,11 @@ class Stepper:
         self.optimizer = self.method.optimizer(self.cfg)
         self._own_rates = [group["lr"] for group in self.optimizer.param_groups]
 
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """One for every capture, also after running out of memory: each stream keeps workspaces of its own."""
+        return torch.cuda.Stream(self.method.clip.device)
+
     @property
     def rate(self) -> float:
         return float(self.optimizer.param_groups[0]["lr"])
@@ -75,7 +80,8 @@ class Stepper:
             key = branch, *(tensor.shape for tensor in inputs)
             if key not in self._graphs:
                 other = next(iter(self._graphs.values()), None)
-                self._graphs[key] = CapturedGradients(compute, list(self.method.parameters()), inputs, noise, other)
+                parameters = list(self.method.parameters())
+                self._graphs[key] = CapturedGradients(compute, parameters, inputs, noise, self._stream, other)
             compute = partial(self._graphs[key])
         with noise():
             return compute(*inputs)
@@ -115,7 +121,7 @@ class Stepper:
 
     def state(self) -> dict[str, Tensor]:
         """What a resumed run needs beside the method's tensors. Rates and draws follow from the step number."""
-        state = {}
+        state: dict[str, Tensor] = {}
         for index, entries in self.optimizer.state_dict()["state"].items():
             state |= {f"optimizer/{index}/{name}": value for name, value in entries.items() if value is not None}
         if scaler := self.scaler.state_dict():

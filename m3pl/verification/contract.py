@@ -214,7 +214,7 @@ def its_gradient_lowers_its_loss(trial: Trial) -> None:
     length = torch.cat([gradient.flatten() for _, gradient in moved]).norm()
     with torch.no_grad():
         for parameter, gradient in moved:
-            parameter -= SMALL_STEP * gradient / length
+            parameter.sub_(SMALL_STEP * gradient / length)
     after = loss()
     require(after < before, f"a small step against the gradient took the loss from {before:.6f} to {after:.6f}")
 
