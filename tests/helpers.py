@@ -67,6 +67,12 @@ def shell(*parts, cwd=None, succeeds=True, **variables):
     return done
 
 
+def in_one_process(*commands, **options):
+    """Several `m3pl ...` commands in a new process, for those that import what this one must not."""
+    code = "import json, sys; from m3pl.cli.main import main; [main(words) for words in json.loads(sys.argv[1])]"
+    return shell([sys.executable, "-c", code, json.dumps([words([command]) for command in commands])], **options)
+
+
 def results(folder):
     return json.loads(Path(folder, "results.json").read_text())
 

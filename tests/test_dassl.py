@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from m3pl.methods.registry import METHODS
 from tests import miniatures
-from tests.helpers import FASHION, REPOSITORY, cli, learnt, refusal, results, shell, train, words
+from tests.helpers import FASHION, REPOSITORY, cli, in_one_process, learnt, refusal, results, shell, train, words
 from tests.parity.cases import Case
 
 needs_dassl = pytest.mark.skipif(
@@ -46,8 +46,7 @@ class Pixels(TrainerX):
 
 
 def run_all(commands):
-    code = "import json, sys; from m3pl.cli.main import main; [main(words) for words in json.loads(sys.argv[1])]"
-    return shell([sys.executable, "-c", code, json.dumps([words(["train", *parts]) for parts in commands])])
+    return in_one_process(*(words(["train", *parts]) for parts in commands))
 
 
 @needs_dassl
@@ -75,6 +74,19 @@ def test_a_third_party_trainer_gets_the_same_shots_and_joins_the_tables():
     assert Path("output/a/shots.json").read_text() == Path("output/b/shots.json").read_text()
     assert f"* correct: {results('output/a')['correct']:,}" in Path("output/a/log.txt").read_text()
     assert "Pixels" in cli("report") and "CoOp" in cli("report")
+
+
+@needs_dassl
+def test_reproduce_runs_a_third_party_trainer():
+    Path("their_trainer.py").write_text(THEIR_TRAINER)
+    sweep = (
+        "reproduce few_shot --import their_trainer --suite pocket --datasets pocket_digits --trainers Pixels CoOp "
+        "--seeds 1 --shots 2 --opts OPTIM.MAX_EPOCH 2 DATALOADER.NUM_WORKERS 0 INPUT.SIZE 32"
+    )
+    said = in_one_process(sweep, sweep).stdout
+    assert sorted(results(path.parent)["trainer"] for path in Path().rglob("results.json")) == ["CoOp", "Pixels"]
+    assert sum(path.read_text().count("=> result") for path in Path().rglob("log.txt")) == 2  # the second sweep skips
+    assert "Pixels" in said.rpartition("Method")[2]
 
 
 @needs_dassl

@@ -47,7 +47,7 @@ def assert_same_run(folder, other):
     assert Path(folder, "log.txt").read_text().count("=> result") == 1
 
 
-def test_every_method_gives_the_same_prompts_in_two_processes(free_port, ensemble_run):
+def test_every_method_gives_the_same_prompts_in_two_processes(free_port, ensemble_run, tiny_siglip):
     runs = {name: (name, "") for name in METHODS.all()} | {
         **{name: (name, f"TRAINER.{name.upper()}.C 0.01") for name in ("LinearProbe", "WiSEFT", "DFR")},
         "csc": ("CoOp", "TRAINER.COOP.CSC True TRAINER.COOP.CTX_INIT ''"),
@@ -58,6 +58,7 @@ def test_every_method_gives_the_same_prompts_in_two_processes(free_port, ensembl
             "TRAINER.M3PL.PAIRS_PER_IMAGE 1 TEST.EARLY_EXIT 2 TEST.WEIGH_PAIRS True DATASET.NUM_SHOTS 7",
         ),
         "distilled": ("IVLP", f"DISTILL.TEACHER {ensemble_run} DATASET.UNLABELLED pocket_digits OPTIM.EPS 1"),
+        "siglip": ("M3PL+CRAFT", f"MODEL.BACKBONE.NAME {tiny_siglip} TRAINER.M3PL.N_PROMPTS 2"),
         "parts": ("M3PL", "TRAIN.MICRO_BATCH 2 TRAINER.M3PL.N_PROMPTS 2"),
     }
     torchrun(

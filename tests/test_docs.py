@@ -1,12 +1,17 @@
 """The guides' examples run as printed, on the pocket model, and their links lead somewhere."""
 
+import inspect
 import re
-import sys
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import REPOSITORY, cli, results, shell
+import m3pl.methods
+from clip_patch.text import TextTransformer
+from clip_patch.tokenizer import Tokenizer
+from clip_patch.vision import VisionTransformer
+from m3pl.methods import Method, Objective, Part, Step
+from tests.helpers import FASHION, REPOSITORY, cli, in_one_process, results
 
 PAGES = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md"), REPOSITORY / "tests/parity/README.md"]
 
@@ -39,12 +44,30 @@ def test_the_guide_to_the_variants():
     assert results("runs/one_pair")["adapted"]
 
 
-def test_the_new_method_learns():
-    Path("anchored.py").write_text(blocks("adding-a-method.md", "python")[0])
-    (command,) = commands("adding-a-method.md")
-    assert "drift" in shell([sys.executable, "-m", "m3pl"], command).stdout
-    cli("train --trainer ZeroshotCLIP --dataset-config-file configs/datasets/pocket_fashion.yaml")
+def test_training_from_python():
+    names = {}
+    exec(blocks("reference.md", "python")[0], names)
+    assert names["run"].results == results("runs/digits") and names["run"].results["shots"] == 4
+
+
+def test_the_new_methods_learn_and_keep_the_contract():
+    for code in blocks("adding-a-method.md", "python"):
+        Path(code.split()[1]).write_text(code)
+    said = in_one_process(*commands("adding-a-method.md")).stdout
+    assert "drift" in said and said.count("Passed: 21 checks") == 3
+    cli(f"train --trainer ZeroshotCLIP {FASHION}")
     assert results("runs/anchored")["accuracy"] > results("output")["accuracy"]
+
+
+def test_the_method_reference_gives_the_true_signatures():
+    page = (REPOSITORY / "docs/method-reference.md").read_text()
+    owners = [Method, Objective, Step, Part, VisionTransformer, TextTransformer, Tokenizer, m3pl.methods]
+    signatures = re.findall(r"(?:^\| |`, |^)`(?:\w+\.)?(\w+)\(([^`]*)\)`", page, re.MULTILINE)
+    assert len(signatures) > 30
+    for name, written in signatures:
+        known = [inspect.signature(getattr(owner, name)).parameters for owner in owners if hasattr(owner, name)]
+        given = re.findall(r"(?:^|, )\**(\w+)", written)
+        assert name == "vision" or any([key for key in own if key != "self"][: len(given)] == given for own in known), name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -21,7 +21,7 @@ from m3pl.data.sampling import draw_test_shots
 from m3pl.evaluation.statistics import sampling_error
 from m3pl.methods import Method, Role, setting
 from m3pl.methods.registry import MethodKind
-from tests.helpers import FASHION, REPOSITORY, assert_identical, cli, learnt, refusal, results, shell, train
+from tests.helpers import FASHION, REPOSITORY, assert_identical, cli, in_one_process, learnt, refusal, results, shell, train
 
 QUICK = {"TRAINER.NAME": "CoOp", "MODEL.BACKBONE.NAME": "pocket", "SEED": 1, "OPTIM.MAX_EPOCH": 2}
 
@@ -159,19 +159,12 @@ class Outside(Method):
             ce = torch.nn.functional.cross_entropy(self.logits(features, text)[:, 0], part.labels)
             part.backward(ce=ce, spread=(part.among(features[:, 0], batch) @ text[0].T).var())
 """
-SEVERAL_COMMANDS = (
-    "import shlex, sys; from m3pl.cli.main import main; [main(shlex.split(line)) for line in sys.argv[1:]]"
-)
-
-
-def commands(*lines, **options):
-    return shell([sys.executable, "-c", SEVERAL_COMMANDS, *lines], **options)
 
 
 def test_a_method_written_for_release_1_works_in_every_command(shapes):
     Path("mine").mkdir()
     Path("mine/outside.py").write_text(OUTSIDE)
-    commands("train --import mine/outside.py --trainer Outside --backbone pocket --data shapes OPTIM.MAX_EPOCH 2")
+    in_one_process("train --import mine/outside.py --trainer Outside --backbone pocket --data shapes OPTIM.MAX_EPOCH 2")
     for command in ("predict output shapes", "export output", "analyze output", "train --eval-only --model-dir output"):
         assert "Pass --import outside" in refusal(command)
     assert "outside" not in sys.modules
@@ -182,7 +175,7 @@ def test_a_method_written_for_release_1_works_in_every_command(shapes):
         "list trainers",
         "report",
     ]
-    said = commands(*(f"{use} --import mine/outside.py" for use in uses)).stdout
+    said = in_one_process(*(f"{use} --import mine/outside.py" for use in uses)).stdout
     assert said.count("shapes/grass") == 6 and "  Outside\n" in said and Path("export/prompts.safetensors").exists()
 
 
@@ -196,5 +189,5 @@ def test_installed_packages_are_found_through_entry_points():
     Path("site/outside-1.dist-info/entry_points.txt").write_text(
         "[m3pl.methods]\nmine = outside\nbroken = nowhere\n[m3pl.datasets]\nbirds = its_data:Birds\n"
     )
-    done = commands("list", PYTHONPATH=f"site:{REPOSITORY}")
+    done = in_one_process("list", PYTHONPATH=f"site:{REPOSITORY}")
     assert "  Outside\n" in done.stdout and "Birds" in done.stdout and "module nowhere is left out" in done.stderr
