@@ -14,13 +14,12 @@ from torch.nn import functional as F
 
 from benchmarks import reference
 from clip_patch.backbone import Backbone
-from m3pl.api.layering import use_own_recipe
 from m3pl.config.defaults import TRAINER
 from m3pl.config.layers import Layers
 from m3pl.data.transforms import Normalise
 from m3pl.evaluation.predictor import Predictor
 from m3pl.methods import Classes, Recipe
-from m3pl.methods.building import build_method
+from m3pl.methods.building import build_method, use_own_recipe
 from m3pl.methods.registry import METHODS, whole_schema
 from m3pl.support.devices import images_at_once
 from m3pl.support.processes import Processes

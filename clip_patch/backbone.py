@@ -41,7 +41,7 @@ class Backbone(nn.Module):
                 raise InputError(f"it has tensors that its structure lacks, such as {next(iter(store.remaining))}")
         except InputError as reason:
             raise unsupported(weights.origin, str(reason)) from None
-        self.digest = _digest(weights)
+        self.digest = digest(weights)
         self._sealed: list[object] = []
 
     @property
@@ -83,12 +83,12 @@ class Backbone(nn.Module):
         return self.vision
 
 
-def _digest(weights: Weights) -> str:
+def digest(weights: Weights) -> str:
     """A SHA-256 that is the same for one model in every file format, float16 copies included."""
     spec = weights.spec
-    digest = hashlib.sha256(f"{spec.vision.heads} {spec.text.heads} {spec.text.activation}".encode())
+    whole = hashlib.sha256(f"{spec.vision.heads} {spec.text.heads} {spec.text.activation}".encode())
     for key in sorted(weights.state):
         if not key.endswith("num_batches_tracked"):
-            digest.update(key.encode())
-            digest.update(weights.state[key].detach().half().flatten().contiguous().numpy().data)
-    return digest.hexdigest()
+            whole.update(key.encode())
+            whole.update(weights.state[key].detach().half().flatten().contiguous().numpy().data)
+    return whole.hexdigest()

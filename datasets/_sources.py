@@ -17,5 +17,5 @@ def published_split(name: str, drive_id: str, sha256: str = "") -> Download:
 
 
 def mirror(folder: str) -> Source:
-    """The copy kept by PromptKD's author. Its file names are assumed, and it has no known checksums."""
+    """The copy kept by PromptKD's author. It has no known checksums."""
     return Source(f"{MIRROR}/resolve/main/{folder}.zip", name=f"mirror-{folder}.zip")

@@ -4,7 +4,7 @@ from m3pl.data.dataset import Counts, register
 from m3pl.data.download import Download, Source
 from m3pl.data.split_file import SplitFileDataset
 
-from ._sources import published_split
+from ._sources import mirror, published_split
 
 
 @register
@@ -24,6 +24,7 @@ class EuroSAT(SplitFileDataset):
                     "md5:c8fa014336c82ac7804f0398fcb19387",
                 ),
                 Source("http://madm.dfki.de/files/sentinel/EuroSAT.zip", "md5:c8fa014336c82ac7804f0398fcb19387"),
+                mirror(folder),
             ),
             {image_folder: image_folder},
         ),

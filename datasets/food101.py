@@ -18,7 +18,7 @@ class Food101(SplitFileDataset):
         Download(
             (
                 Source("http://data.vision.ee.ethz.ch/cvl/food-101.tar.gz", "md5:85eeb15f3717b99a5da872d97d918f87"),
-                mirror(folder),
+                mirror(config),
             ),
             {"images": "images"},
         ),

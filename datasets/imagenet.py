@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 
 from m3pl.data.dataset import Counts, Dataset, Images, Splits, register
 from m3pl.data.download import Download, Source
@@ -77,6 +78,10 @@ class ImageNet(ImageNetFamily):
             instructions=LOGIN.format("'Development kit (Task 1 & 2)'"),
         ),
     )
+
+    @property
+    def test_place(self) -> Path:
+        return self.image_root / "val"
 
     def read(self) -> Splits:
         wnids = subfolders(self.needed(self.image_root / "train"))

@@ -55,7 +55,12 @@ class ImageNetSketch(Shift):
     config = "imagenet_sketch"
     folder = "imagenet-sketch"
     counts = Counts(classes=1000, train=0, val=0, test=50_889)
-    downloads = (Download((drive("1Mj0i5HBthqH1p_yeXzsg22gZduvgoNeA", "ImageNet-Sketch.zip"),), {"sketch": "images"}),)
+    downloads = (
+        Download(
+            (drive("1Mj0i5HBthqH1p_yeXzsg22gZduvgoNeA", "ImageNet-Sketch.zip"), mirror(folder)),
+            {"sketch|images": "images"},
+        ),
+    )
 
 
 @register

@@ -26,14 +26,18 @@ from yacs.config import CfgNode
 from clip_patch.errors import InputError, first_line
 from m3pl.config.checks import check_config
 from m3pl.config.defaults import ADDED, BACKBONE, DEFAULT_TEMPLATE, TRAINER, Flat, add_missing, flatten, to_node
+from m3pl.config.layers import Layers
 from m3pl.config.settings import as_schema, defaults_of
 from m3pl.data.dataset import DATASETS, PARTS, Images, Splits
 from m3pl.data.load import dataset_name
 from m3pl.data.loaders import Batch
 from m3pl.evaluation.results import write_results
 from m3pl.evaluation.scores import Scores
-from m3pl.methods.registry import METHODS, all_defaults
+from m3pl.methods.building import use_own_recipe
+from m3pl.methods.registry import METHODS, all_defaults, whole_schema
 from m3pl.runs import folder, store
+from m3pl.runs.history import History, read_history
+from m3pl.runs.identity import history_of
 from m3pl.support.logs import LOGGER, say
 from m3pl.support.processes import Processes
 from m3pl.training.plan import Resources, RunPlan
@@ -47,6 +51,7 @@ PREFIX = "M3PL_"
 def register() -> None:
     """Put every method in Dassl's registry as ``M3PL_<Name>``, and as ``<Name>`` where that is free."""
     registry = _dassl().engine.TRAINER_REGISTRY
+    _mend_warmup_scheduler()  # the user's own trainers now run on our PyTorch too
     for method in METHODS.names():
         for name in (method, PREFIX + method):
             if name not in registry.registered_names():
@@ -87,7 +92,9 @@ class _OnDassl:
         if core is None and not LOGGER.handlers:  # in the user's own train.py
             LOGGER.addHandler(_Printer())
             LOGGER.setLevel(logging.INFO)
-        self._given = core
+        self._given, self._resources = core, Resources()
+        if core is None and not flat["INPUT.TRANSFORMS"]:
+            flat = _with_own_recipe(flat, self._resources)
         self._host: Any = super()
         self._host.__init__(to_node(flat))  # type: ignore[misc]  # Dassl's class, which is mixed in later
 
@@ -138,10 +145,26 @@ class _OnDassl:
         return done
 
     def _plan(self) -> RunPlan:
-        cfg, resources, first = self.cfg, Resources(), self.cfg.MODEL.INIT_WEIGHTS
+        cfg, resources, first = self.cfg, self._resources, self.cfg.MODEL.INIT_WEIGHTS
         data, clip = _as_splits(self.dm.dataset, cfg), resources.backbone(cfg, self.device)
         checkpoint = store.read_checkpoint(first, trainer=cfg.TRAINER.NAME) if first else None
-        return RunPlan(cfg, data, clip, resources.features, Processes(), checkpoint=checkpoint)
+        parents = {"starting model": checkpoint} if checkpoint else {}
+        history = history_of(
+            cfg, data, clip.digest, trains=METHODS.get(cfg.TRAINER.NAME).method.learns, parents=parents
+        )
+        return RunPlan(cfg, data, clip, resources.features, Processes(), history=history, checkpoint=checkpoint)
+
+
+def _with_own_recipe(flat: Flat, resources: Resources) -> Flat:
+    """No --config-file was given. What is still at Dassl's default follows the method's recipe and the backbone."""
+    defaults, kind = all_defaults() | default_keys(), METHODS.get(flat[TRAINER])
+    written = {key: value for key, value in flat.items() if key not in defaults or value != defaults[key]}
+    layers = Layers(as_schema(default_keys()) | whole_schema(), [written])
+    use_own_recipe(layers, kind)
+    cfg = layers.node()
+    spec = resources.backbone(cfg, torch.device("cuda" if cfg.USE_CUDA and torch.cuda.is_available() else "cpu")).spec
+    layers.follow_backbone(spec.preprocessing, kind.depth_limits(spec))
+    return layers.flat() | {"TEST.EVALUATOR": "Classification"}
 
 
 def _trainer_class(name: str, method: str) -> type:
@@ -251,7 +274,8 @@ def host_for(plan: RunPlan, core: Trainer | None, model: str, epoch: int | None)
     trainer = dassl.engine.build_trainer(named)
     if plan.eval_only:
         trainer.load_model(model, epoch or _last_epoch(model))
-    _record_final_test(trainer, cfg, data, folder.earlier_config(Path(model)) if model else {})
+    training, history = (folder.earlier_config(Path(model)), read_history(Path(model))) if model else ({}, plan.history)
+    _record_final_test(trainer, cfg, data, training, history)
     return trainer
 
 
@@ -272,7 +296,7 @@ def _mend_warmup_scheduler() -> None:
     _BaseWarmupScheduler.__init__ = initialise
 
 
-def _record_final_test(trainer: Any, cfg: CfgNode, data: Splits, training: Flat) -> None:
+def _record_final_test(trainer: Any, cfg: CfgNode, data: Splits, training: Flat, history: History | None) -> None:
     """Listen to what a third party's trainer tells its evaluator, and write our result files from it."""
     started, test, process = time.monotonic(), trainer.test, trainer.evaluator.process
     heard: list[torch.Tensor] = []
@@ -293,7 +317,7 @@ def _record_final_test(trainer: Any, cfg: CfgNode, data: Splits, training: Flat)
             rows = torch.arange(len(labels)).split([len(logits) for logits in heard])
             batches = zip(rows, (logits.view(len(logits), -1, logits.shape[-1]) for logits in heard), strict=True)
             scores = Scores.gather(batches, labels, 1.0, Processes())
-            write_results(scores, data, cfg, training=training, digest=None, seconds=time.monotonic() - started)
+            write_results(scores, data, cfg, training, history, None, seconds=time.monotonic() - started)
         return accuracy
 
     trainer.evaluator.process, trainer.test = listening_process, recording_test

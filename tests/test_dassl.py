@@ -1,7 +1,6 @@
 """The bridge to the real Dassl. It runs in other processes, because importing Dassl changes this one."""
 
 import importlib.util
-import json
 import os
 import shutil
 import sys
@@ -55,6 +54,7 @@ def test_dassls_loop_gives_the_built_in_results(tiny, tmp_path):
     commands = [["--engine dassl", arguments, f"OUTPUT_DIR dassl/{name}"] for name, arguments in cases.items()]
     commands.append(["--engine dassl --eval-only --model-dir dassl/m3pl --output-dir dassl/again"])
     few = "DATASET.NUM_SHOTS 2 OPTIM.MAX_EPOCH 2 TEST.SPLIT val DATASET.SUBSAMPLE_CLASSES base"
+    few += " TRAINER.CONTRASTIVEADAPTER.EPOCHS 2 TRAINER.WISEFT.LR 0.1"
     commands += [[f"--engine dassl --trainer {name} {FASHION} --output-dir all/{name}", few] for name in METHODS.all()]
     run_all(commands)
     for name, arguments in cases.items():
@@ -87,6 +87,39 @@ def test_reproduce_runs_a_third_party_trainer():
     assert sorted(results(path.parent)["trainer"] for path in Path().rglob("results.json")) == ["CoOp", "Pixels"]
     assert sum(path.read_text().count("=> result") for path in Path().rglob("log.txt")) == 2  # the second sweep skips
     assert "Pixels" in said.rpartition("Method")[2]
+
+
+THEIR_SCRIPT = """
+import sys
+from dassl.config import get_cfg_default
+from dassl.data.datasets import DATASET_REGISTRY, DatasetBase, Datum
+from dassl.engine import build_trainer
+from pathlib import Path
+import m3pl.dassl, their_trainer
+
+@DATASET_REGISTRY.register()
+class Shapes(DatasetBase):
+    def __init__(self, cfg):
+        folders = sorted(Path(sys.argv[1]).iterdir())
+        items = [Datum(str(path), n, classname=each.name) for n, each in enumerate(folders) for path in each.iterdir()]
+        super().__init__(train_x=items[::2], test=items[1::2])
+
+m3pl.dassl.register()
+for name, more in (("IVLP", ["MODEL.BACKBONE.NAME", "pocket"]), ("Pixels", ["INPUT.SIZE", (32, 32)])):
+    cfg = get_cfg_default()
+    their_trainer.extend_cfg(cfg), m3pl.dassl.extend_cfg(cfg)
+    common = ["DATASET.NAME", "Shapes", "DATALOADER.NUM_WORKERS", 0, "OPTIM.MAX_EPOCH", 2, "OPTIM.WARMUP_EPOCH", 1]
+    cfg.merge_from_list(["TRAINER.NAME", name, "OUTPUT_DIR", name, *common, *more])
+    build_trainer(cfg).train()
+"""
+
+
+@needs_dassl
+def test_in_a_users_script_ours_need_no_config_file_and_theirs_can_warm_up(shared_shapes):
+    Path("their_trainer.py").write_text(THEIR_TRAINER)
+    Path("theirs.py").write_text(THEIR_SCRIPT)
+    assert shell([sys.executable, "theirs.py", shared_shapes]).stdout.count("* accuracy:") == 2
+    assert results("IVLP")["settings"]["INPUT.SIZE"] == [32, 32] and results("IVLP")["recipe"] == "pocket"
 
 
 @needs_dassl

@@ -49,7 +49,9 @@ def assert_same_run(folder, other):
 
 def test_every_method_gives_the_same_prompts_in_two_processes(free_port, ensemble_run, tiny_siglip):
     runs = {name: (name, "") for name in METHODS.all()} | {
-        **{name: (name, f"TRAINER.{name.upper()}.C 0.01") for name in ("LinearProbe", "WiSEFT", "DFR")},
+        **{name: (name, f"TRAINER.{name.upper()}.C 0.01") for name in ("LinearProbe", "DFR")},
+        "WiSEFT": ("WiSEFT", "TRAINER.WISEFT.LR 0.1"),
+        "ContrastiveAdapter": ("ContrastiveAdapter", "TRAINER.CONTRASTIVEADAPTER.EPOCHS 2"),
         "csc": ("CoOp", "TRAINER.COOP.CSC True TRAINER.COOP.CTX_INIT ''"),
         "one-image": ("M3PL", "DATALOADER.TRAIN_X.BATCH_SIZE 1 OPTIM.MAX_EPOCH 1 TRAINER.M3PL.N_PROMPTS 2"),
         "target": ("M3PL+CRAFT", "DATASET.UNLABELLED pocket_digits TRAINER.M3PL.N_PROMPTS 2"),

@@ -67,7 +67,9 @@ def test_the_method_reference_gives_the_true_signatures():
     for name, written in signatures:
         known = [inspect.signature(getattr(owner, name)).parameters for owner in owners if hasattr(owner, name)]
         given = re.findall(r"(?:^|, )\**(\w+)", written)
-        assert name == "vision" or any([key for key in own if key != "self"][: len(given)] == given for own in known), name
+        assert name == "vision" or any([key for key in own if key != "self"][: len(given)] == given for own in known), (
+            name
+        )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

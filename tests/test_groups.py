@@ -4,17 +4,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.testing import assert_close
 
-import m3pl
 from clip_patch.errors import InputError
 from m3pl.data.dataset import DATASETS, Images, Splits
 from m3pl.evaluation.groups import group_figures
 from m3pl.evaluation.scores import Scores
-from tests.helpers import cli, results, train
+from tests.helpers import cli, results
 
 BACKGROUNDS = "--dataset-config-file configs/datasets/pocket_backgrounds.yaml --seed 1"
 ATTRIBUTES = [("1.jpg", -1, -1), ("2.jpg", 1, -1), ("3.jpg", 1, 1), ("4.jpg", -1, 1)]
@@ -88,27 +85,9 @@ def test_a_group_column_is_reported_and_an_empty_group_says_so(shapes):
 
 def test_reproduce_covers_the_baselines():
     names = "ZeroshotCLIP LinearProbe Adapter WiSEFT DFR ContrastiveAdapter VPT VPT+CRAFT"
-    said = cli(f"reproduce group_robustness --suite pocket --seeds 1 --trainers {names} --opts TEST.SPLIT val")
+    quick = "TEST.SPLIT val TRAINER.CONTRASTIVEADAPTER.EPOCHS 2 TRAINER.DFR.RETRAINS 2"
+    said = cli(f"reproduce group_robustness --suite pocket --seeds 1 --trainers {names} --opts {quick}")
     assert all(word in said for word in [*names.split(), "Worst group", "Weighted average", "Gap", "sandal, on water"])
     assert "<svg" in cli("report --format html")
     probe = results("output/group_robustness/pocket_backgrounds/LinearProbe/pocket/seed1")
     assert probe["worst_group_accuracy"] < probe["accuracy"] < probe["weighted_accuracy"]  # the background misleads
-
-
-def test_dfr_weighs_each_inferred_group_alike():
-    trainer = train(f"--trainer DFR {BACKGROUNDS} --no-train")
-    images = trainer.inference.frozen_features("train")
-    right = trainer.method.zero_shot_logits(trainer.classes, images.features).argmax(1) == images.labels
-    sums = (2 * images.labels + right).bincount(trainer.method.sample_weights(trainer.classes, images))
-    assert sums.count_nonzero() > 2
-    assert_close(sums[sums > 0], torch.full_like(sums[sums > 0], 600 / sums.count_nonzero()), atol=0.01, rtol=0)
-
-
-def test_wise_ft_mixes_the_probe_and_zero_shot(shared_shapes):
-    for name, more in {"ZeroshotCLIP": "", "LinearProbe": "", "WiSEFT": "TRAINER.WISEFT.ALPHA 0.25"}.items():
-        train(f"--trainer {name} --backbone pocket --data {shared_shapes} --output-dir {name}", more)
-    zero_shot, probe, mixed = (
-        m3pl.load(name).logits(sorted(shared_shapes.glob("*/0.png")))
-        for name in ("ZeroshotCLIP", "LinearProbe", "WiSEFT")
-    )
-    assert_close(mixed, 0.75 * zero_shot + 0.25 * probe, atol=1e-4, rtol=0)

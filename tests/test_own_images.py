@@ -20,7 +20,9 @@ from m3pl.config.defaults import to_node
 from m3pl.data.dataset import PARTS
 from m3pl.data.images import read_image
 from m3pl.data.load import load_data
-from m3pl.data.tables import Row, read_class_list, read_image_table, read_name_map
+from m3pl.data.names import read_class_list, read_name_map
+from m3pl.data.rows import Row
+from m3pl.data.tables import read_image_table
 from m3pl.methods.registry import all_defaults
 from tests.helpers import COLOURS, cli, picture, refusal, results, shell
 
@@ -134,7 +136,7 @@ def test_doubtful_data_draws_a_warning(shapes):
     [
         ("test/unicorn", "in test or val but not in train: unicorn"),
         ("train/Blue Sky", "read the same to CLIP"),
-        ("train/" + "x7" * 60, "Too long for CLIP"),
+        ("train/" + "x7" * 60, "Too long for the backbone"),
     ],
 )
 def test_unusable_classes_are_refused_before_training(extra, message, shapes):
@@ -182,6 +184,8 @@ def test_whatever_a_csv_writer_writes_is_read_back(labels, mark):
     text = io.StringIO()
     csv.writer(text, delimiter=mark).writerows([("path", "label"), *labels.items()])
     Path("t.csv").write_bytes(text.getvalue().encode())
+    for path in labels:
+        Path(path).touch()
     assert read_image_table(Path("t.csv")) == [Row(path, label, "") for path, label in labels.items()]
 
 
@@ -229,6 +233,7 @@ def test_limits_refuse_quickly_under_a_memory_cap():
     picture("thin.png", size=(6000, 1))
     with open("huge.csv", "wb") as file:
         file.truncate(2**31)
+    picture("0.png")
     Path("many.csv").write_text("path,label\n" + "".join(f"{n}.png,c{n}\n" for n in range(100_001)))
     Path("deep.yaml").write_text("A: " + "[" * 500_000)
     code = """
@@ -237,11 +242,14 @@ from pathlib import Path
 from m3pl.config.parsing import load_yaml
 from m3pl.data.images import read_image
 from m3pl.data.own import read_own_images
-from yacs.config import CfgNode
+from m3pl.config.defaults import to_node
+from m3pl.methods.registry import all_defaults
+all_defaults()
 used = int(Path('/proc/self/statm').read_text().split()[0]) * 4096
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (90, 90))
-image, table = lambda name: read_image(name, upright=True), lambda name: read_own_images(CfgNode({'PATH': name}))
+image = lambda name: read_image(name, upright=True)
+table = lambda name: read_own_images(to_node(all_defaults() | {'DATASET.PATH': name}).DATASET)
 readers = [image, image, table, table, lambda name: load_yaml(Path(name))]
 for read, name in zip(readers, ['huge.png', 'thin.png', 'huge.csv', 'many.csv', 'deep.yaml']):
     try:

@@ -34,6 +34,8 @@ class Files(BaseHTTPRequestHandler):
         if content is None:
             self.send_error(404)
             return
+        if not self.server.has_ranges:
+            del self.headers["Range"]
         start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")[0])
         self.server.starts.append(start)
         self.send_response(206 if "Range" in self.headers else 200)
@@ -54,7 +56,7 @@ def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(download, "RETRIES", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Files) as running:
-        running.files, running.starts, running.cut = {}, [], None
+        running.files, running.starts, running.cut, running.has_ranges = {}, [], None, True
         running.url = f"http://127.0.0.1:{running.server_port}"
         threading.Thread(target=running.serve_forever, args=(0.01,)).start()
         yield running
@@ -194,6 +196,15 @@ def test_check_says_what_is_wrong(capsys):
         main(["data", "check", "dtd", "--root", "data"])
     said = capsys.readouterr().out
     assert "2 classes, where 47 are expected" in said and "cat/val_cat0.jpg" in said
+
+
+def test_a_download_that_cannot_be_resumed_starts_again(server, tmp_path):
+    server.files["a.zip"], server.cut, server.has_ranges = PAYLOAD, 2_000_000, False
+    wanted = Download((Source(f"{server.url}/a.zip", CHECKSUM),))
+    with pytest.raises(InputError, match="is needed"):
+        obtain(wanted, tmp_path)
+    server.cut = None
+    assert obtain(wanted, tmp_path).read_bytes() == PAYLOAD
 
 
 def test_a_broken_download_is_not_data_and_resumes(server, tmp_path):

@@ -22,6 +22,8 @@ from tests.helpers import cli, learnt, results, train
 
 ARCHIVE = zipfile.ZipFile(Path(__file__).with_name("samples") / "release1.zip")
 PINS = json.loads(ARCHIVE.read("pins.json"))
+# These became the published methods. The first three can still train as they did.
+CORRECTED = ("ProDA", "WiSEFT", "DFR", "ContrastiveAdapter")
 
 
 def as_json(flat):
@@ -35,7 +37,7 @@ def stored(tmp_path_factory):
 
 
 def test_every_key_keeps_its_default_and_its_type():
-    now = as_json(all_defaults())
+    now = as_json(all_defaults() | METHODS.get("ContrastiveAdapter").former_values)
     assert {key: (now[key], type(now[key])) for key in PINS["defaults"]} == {
         key: (value, type(value)) for key, value in PINS["defaults"].items()
     }
@@ -69,9 +71,11 @@ def test_a_run_repeats_opens_and_resumes(name, stored, monkeypatch):
         return terms
 
     monkeypatch.setattr(Stepper, "step", watched)
-    train(command, "fresh", pinned["options"], "TEST.NO_TEST True")
-    assert_close(losses, pinned["losses"], atol=2e-4, rtol=1e-4)
-    assert learnt("fresh").keys() == learnt(finished).keys()
+    if name != CORRECTED[-1]:
+        as_it_was = f"TRAINER.{name.upper()}.VARIANT v1" if name in CORRECTED else ""
+        train(command, "fresh", pinned["options"], as_it_was, "TEST.NO_TEST True")
+        assert_close(losses, pinned["losses"], atol=2e-4, rtol=1e-4)
+        assert learnt("fresh").keys() == learnt(finished).keys()
 
     pixels = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     assert_close(m3pl.load(finished).logits(pixels), torch.tensor(pinned["logits"]), atol=3e-4, rtol=0)
@@ -88,3 +92,15 @@ def test_the_runs_report_beside_new_ones(stored):
     table = cli("report")
     assert table.count("(n=1)") == len(PINS["trainers"]) - 1 and table.count("(n=2)") == 1
     assert f"{results('output/M3PL')['accuracy']:.2f} (n=1)" in table
+
+
+@pytest.mark.parametrize("name", CORRECTED)
+def test_a_corrected_methods_run_stays_what_it_was_and_is_reported_apart(name, stored):
+    shutil.copytree(stored / "finished" / name, "output/old")
+    command = f"train --trainer {name} --dataset-config-file configs/datasets/pocket_digits.yaml --seed"
+    options, before = PINS["trainers"][name]["options"], results("output/old")["correct"]
+    cli(command, "2 --output-dir output/new", options)
+    assert cli("report").count("(n=1)") == 2
+    cli(command, "1 --output-dir output/old", options)
+    assert results("output/old")["correct"] == before
+    assert results("output/old")["settings"][f"TRAINER.{name.upper()}.VARIANT"] == "v1"

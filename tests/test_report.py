@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from m3pl.cli import parse_test_res
+from m3pl.config.defaults import to_node
+from m3pl.config.parsing import read_yaml
+from m3pl.config.protocols import BASE2NEW, FEW_SHOT
 from m3pl.data.dataset import DATASETS
 from m3pl.evaluation.statistics import harmonic_mean, robustness_ratio
+from m3pl.methods.registry import whole_schema
+from m3pl.reports import entries
+from m3pl.reports.records import read_record
 from m3pl.reports.tables import published_figures
 from m3pl.runs.layout import RunLocation
-from tests.helpers import cli, refusal, results
+from m3pl.support.installation import CONFIGS
+from tests.helpers import FASHION, cli, refusal, results
 
 STAGES = {"base": "train_base", "new": "test_new", "source": "train", "target": "transfer"}
 
@@ -61,8 +69,8 @@ def test_failed_missing_and_collapsed_seeds_are_named():
 def test_runs_with_different_settings_are_never_averaged(trained):
     for seed, rate in {1: 0.1, 2: 0.1, 3: 0.2}.items():
         lineage_log("train_base", "dtd", "MaPLe", seed, 50 + seed, config=f"OPTIM:\n  LR: {rate}\n")
-        changed = results(trained) | {"seed": seed, "accuracy": 50 + seed}
-        changed["settings"]["OPTIM.LR"] = rate
+        changed = results(trained) | {"accuracy": 50 + seed, "model_sha256": str(seed)}
+        changed["settings"] |= {"OPTIM.LR": rate, "SEED": seed}
         Path(f"output/{seed}").mkdir()
         Path(f"output/{seed}/results.json").write_text(json.dumps(changed))
     lines = [line for line in cli("report").splitlines() if "(n=" in line]
@@ -111,3 +119,102 @@ def test_parse_test_res_prints_what_users_know(capsys, trained):
     Path("ours/seed1").symlink_to(trained)
     parse_test_res.main(["ours", "--multi", "--n_prompts", "2"])
     assert f"* accuracy_avg: {results(trained)['accuracy']:.2f}% +- 0.00%" in capsys.readouterr().out
+
+
+def their_log(path, accuracy, arguments="", **config):
+    flat = {
+        "DATASET__NAME": "DescribableTextures",
+        "DATASET__NUM_SHOTS": 16,
+        "SEED": 1,
+        "TRAINER__NAME": "CoOp",
+    } | config
+    node = to_node({key.replace("__", "."): value for key, value in flat.items()})
+    training = "" if "model_dir" in arguments else "epoch [1/1] loss 0.5\nFinish training\n"
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(f"{arguments}\n** Config **\n{node}\nend\n{training}=> result\n* accuracy: {accuracy}%\n")
+
+
+def figures():
+    rows = csv.DictReader(io.StringIO(cli("report --format csv")))
+    return {(row["protocol"], row["column"], float(row["mean"]), row["n"]) for row in rows if row["n"]}
+
+
+@pytest.mark.parametrize(
+    ("folder", "config", "place"),
+    [
+        ("dtd/CoOp/mine_-1shots/nctx16/seed{}", {"DATASET__NUM_SHOTS": -1}, ("few_shot", "All images")),
+        ("base2new/train_base/dtd/shots_16_2.0/Fork/mine/seed{}", {}, ("base2new", "Base")),
+        ("few_shot/dtd/shots_16/Fork/mine/seed_{}", {}, ("few_shot", "16 shots")),
+        ("anything/at/all/seed-{}", {"DATASET__SUBSAMPLE_CLASSES": "base"}, ("base2new", "Base")),
+        ("dtd/CoOp/mine_4shots/seed{}", {"DATASET__SUBSAMPLE_CLASSES": "new"}, ("base2new", "New")),
+    ],
+)
+def test_a_log_is_placed_by_what_it_says_and_then_by_its_folders(folder, config, place):
+    for seed in (1, 2):
+        their_log(f"output/{folder.format(seed)}/log.txt", 60 + seed, SEED=seed, **config)
+    assert figures() == {(*place, 61.5, "2")}
+
+
+def test_a_forks_variants_stay_apart_and_an_unplaced_evaluation_is_left_out():
+    their_log("output/train_base/dtd/with_trick/seed1/log.txt", 70)
+    their_log("output/train_base/dtd/without/seed2/log.txt", 60, SEED=2)
+    their_log("output/somewhere/seed1/log.txt", 99, "model_dir: weights/best")
+    their_log("output/else/log.txt", 40, "model_dir: out/imagenet/CoOp/a_16shots/seed3", DATASET__NUM_SHOTS=-1)
+    assert {figure[2] for figure in figures()} == {70, 60, 40} and ("cross_dataset", "Average", 40, "1") in figures()
+    assert "somewhere/seed1/log.txt nor its folders say what its model was trained on" in cli("report")
+
+
+def test_the_newest_finished_log_counts(capsys):
+    run = "output/dtd/CoOp/mine_16shots"
+    their_log(f"{run}/seed1/log.txt", 31)
+    their_log(f"{run}/seed1/log.txt-2024-02-03-10-00-00", 52)
+    their_log(f"{run}/seed2/log.txt-2024-02-03-11-00-00", 54, SEED=2)
+    for name in ("seed2/log.txt", "seed1/log.txt-2024-03-01-00-00-00"):
+        Path(run, name).write_text("epoch [1/9] loss 2.0\n")
+    assert figures() == {("few_shot", "16 shots", 53, "2")} and "log.txt-2024-02-03-10-00-00" in cli("report")
+    parse_test_res.main([run])
+    assert "53.00% +- 1.00%" in capsys.readouterr().out
+
+
+def test_git_lfs_pointers_are_called_so():
+    run = Path("output/dtd/CoOp/mine_16shots/seed1")
+    (run / "prompt_learner").mkdir(parents=True)
+    for path in (run / "log.txt", run / "prompt_learner/model.pth.tar-5", Path("w.safetensors"), Path("t.csv")):
+        path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 4321\n")
+    assert "git lfs pull" in cli("report")
+    for command in (f"predict {run} t.csv", f"train {FASHION} --backbone w.safetensors", "train --data t.csv"):
+        assert "git lfs pull" in refusal(command)
+
+
+def test_drawn_seeds_are_never_missing_and_odd_names_print(trained):
+    for number, seed in enumerate([42195700, 1877028040]):
+        changed = results(trained) | {"data_path": "/caf\udce9 $x$ ~~", "model_sha256": str(number)}
+        changed["settings"] |= {"SEED": seed, "OPTIM.LR": number}
+        Path(f"output/{number}").mkdir(parents=True)
+        Path(f"output/{number}/results.json").write_text(json.dumps(changed))
+    assert "missing" not in cli("report") and r"caf\xe9" in cli("report --format html")
+    assert r"\$x\$ \~\~" in cli("report --format markdown")
+
+
+def test_the_work_of_a_report_grows_with_its_runs_and_no_faster(trained, monkeypatch):
+    record, compared = read_record(trained, ""), []
+    differences = entries._differences
+    monkeypatch.setattr(entries, "_differences", lambda *pair: compared.append(1) or differences(*pair))
+    records = [replace(record, settings=record.settings | {"OPTIM.LR": rate}) for rate in range(200)]
+    assert len({entry.label for entry in entries.group(records, FEW_SHOT)}) == 200 and len(compared) < 200
+
+
+def test_an_override_on_one_data_set_keeps_it_out_of_the_average(trained):
+    record = replace(read_record(trained, ""), kind="base", shots=16, origin={}, test={})
+
+    def run(dataset, config, **changes):
+        recipe = read_yaml(CONFIGS / f"trainers/M3PL/base2new_{config}.yaml", whole_schema())
+        settings = {key: recipe[key] for key in ("OPTIM.MAX_EPOCH", "TRAINER.M3PL.LAMBDA", "TRAINER.M3PL.N_PROMPTS")}
+        changed = settings | {f"TRAINER.M3PL.{key}": value for key, value in changes.items()}
+        return replace(record, dataset=dataset, recipe=f"base2new_{config}", settings=changed)
+
+    dtd, eurosat = ("DescribableTextures", "dtd"), ("EuroSAT", "eurosat")
+    assert len(entries.group([run(*dtd), run(*eurosat)], BASE2NEW)) == 1
+    assert len(entries.group([run(*dtd, N_PROMPTS=2), run(*eurosat, N_PROMPTS=2)], BASE2NEW)) == 1
+    apart = entries.group([run(*dtd, N_PROMPTS=2), run(*eurosat)], BASE2NEW)
+    assert len({entry.label for entry in apart}) == 2

@@ -21,7 +21,7 @@ from m3pl.data.sampling import draw_test_shots
 from m3pl.evaluation.statistics import sampling_error
 from m3pl.methods import Method, Role, setting
 from m3pl.methods.registry import MethodKind
-from tests.helpers import FASHION, REPOSITORY, assert_identical, cli, in_one_process, learnt, refusal, results, shell, train
+from tests.helpers import FASHION, REPOSITORY, assert_identical, cli, in_one_process, learnt, refusal, results, train
 
 QUICK = {"TRAINER.NAME": "CoOp", "MODEL.BACKBONE.NAME": "pocket", "SEED": 1, "OPTIM.MAX_EPOCH": 2}
 

@@ -98,7 +98,9 @@ def test_unequal_coefficients_let_a_useful_view_help_and_a_useless_one_harm():
     images = draw(20_000, WIDTH) + labels[:, None] * torch.tensor([0.5, 1.5, 0, 0])  # S' holds features 0 and 1
 
     def accuracy(views):
-        return (margins(images, [features[0], -features[0]], (1, 9), 8 * features[views]).sign() == labels).double().mean()
+        return (
+            (margins(images, [features[0], -features[0]], (1, 9), 8 * features[views]).sign() == labels).double().mean()
+        )
 
     zero_shot = (images[:, 0].sign() == labels).double().mean()
     assert accuracy([2]) < zero_shot - 0.05 < zero_shot + 0.05 < accuracy([1, 2])

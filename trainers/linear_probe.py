@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from m3pl.methods import Classes, Features, Method, Recipes, register, setting
 from m3pl.support.logs import say
 
 COARSE_EXPONENTS = (6, 4, 2, 0, -2, -4, -6)
+PREFERRED_EXPONENTS = (0, 1, 2, -1, 4, -2)  # the soundest first
+FOLDS, MOST_IMAGES_FOR_ALL_FOLDS = 4, 2000
 
 
 def search(score: Callable[[float], float], halvings: int) -> float:
@@ -28,6 +30,22 @@ def search(score: Callable[[float], float], halvings: int) -> float:
         best = high if score(low) < score(high) else low
         low, high = sorted((best, (low + high) / 2))
     return best
+
+
+def cross_validated(
+    choices: Sequence[float], right: Callable[[float, Features, Features], float], shots: Features
+) -> float:
+    """The first choice that gets at most one held-out image fewer ``right`` than the best. A class always keeps one."""
+    fold = torch.full_like(shots.labels, -1)
+    for label in shots.labels.unique():
+        rows = (shots.labels == label).nonzero()[:, 0]
+        if len(rows) > 1:
+            fold[rows] = torch.arange(len(rows), device=rows.device) % FOLDS
+    folds = [each for each in range(FOLDS if len(fold) <= MOST_IMAGES_FOR_ALL_FOLDS else 1) if (fold == each).any()]
+    scores = [
+        sum(right(choice, shots.take(fold != each), shots.take(fold == each)) for each in folds) for choice in choices
+    ]
+    return next(choice for choice, score in zip(choices, scores, strict=True) if score >= max(scores) - 1)
 
 
 @register
@@ -68,17 +86,19 @@ class LinearProbe(Method):
     @torch.no_grad()
     def fit(self, classes: Classes, train: Callable[[], Features], val: Callable[[], Features] | None) -> None:
         shots = train()
-        strength = self.settings.C or self._choose(classes, *((shots, val()) if val else _hold_out(shots)))
+        strength = self.settings.C or 10 ** self._best_exponent(classes, shots, val)
         say(f"Linear probe with C = {strength:.4g}")
         self._regress(classes, shots, strength)
 
-    def _choose(self, classes: Classes, train: Features, val: Features) -> float:
-        def accuracy(exponent: float) -> float:
+    def _best_exponent(self, classes: Classes, shots: Features, val: Callable[[], Features] | None) -> float:
+        def right(exponent: float, train: Features, held: Features) -> float:
             self._regress(classes, train, 10**exponent)
-            right = F.linear(val.features, self.weight, self.bias).argmax(1) == val.labels
-            return float((right * self.sample_weights(classes, val)).mean())
+            is_right = F.linear(held.features, self.weight, self.bias).argmax(1) == held.labels
+            return float((is_right * self.sample_weights(classes, held)).sum())
 
-        return 10 ** search(accuracy, self.settings.SEARCH_STEPS) if len(val.labels) else 1.0
+        if val is None:
+            return cross_validated(PREFERRED_EXPONENTS, right, shots)
+        return search(partial(right, train=shots, held=val()), self.settings.SEARCH_STEPS)
 
     def _regress(self, classes: Classes, train: Features, strength: float) -> None:
         from sklearn.exceptions import ConvergenceWarning
@@ -92,11 +112,3 @@ class LinearProbe(Method):
         # With two classes scikit-learn keeps one row: the second class's logit less the first's.
         self.weight[-len(model.coef_) :] = torch.from_numpy(model.coef_)
         self.bias[-len(model.coef_) :] = torch.from_numpy(model.intercept_)
-
-
-def _hold_out(shots: Features) -> tuple[Features, Features]:
-    """Without validation images, search on every fourth shot of each class, starting from its second."""
-    held = torch.zeros_like(shots.labels, dtype=torch.bool)
-    for label in shots.labels.unique():
-        held[(shots.labels == label).nonzero()[1::4]] = True
-    return Features(*(part[~held] for part in shots)), Features(*(part[held] for part in shots))

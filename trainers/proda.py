@@ -1,6 +1,6 @@
 """ProDA (Lu et al., 2022): many text prompts, whose class features are treated as one Gaussian.
 
-There is no official code to compare with; docs/methods.md says what had to be decided.
+It follows the code in circulation, that of ml-stat-Sustech/CLIP_Calibration; docs/methods.md has the details.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from clip_patch.backbone import Backbone
 from clip_patch.errors import InputError
+from m3pl.config.settings import PUBLISHED, variant
 from m3pl.methods import Classes, Method, Role, Step, Wording, prompts, register, setting
 from m3pl.methods.base import Passes
 from m3pl.methods.wording import POSITIONS
@@ -33,8 +34,21 @@ def _counts(indices: Tensor) -> tuple[int, ...]:
     return tuple(_positions(indices).bincount(minlength=len(POSITIONS)).tolist())
 
 
-def upper_bound(logits: Tensor, labels: Tensor) -> Tensor:
-    """The bound on the expected cross-entropy, from each prompt's logits (B, K, C).
+def upper_bound(images: Tensor, text: Tensor, labels: Tensor) -> Tensor:
+    """The bound on the expected cross-entropy, from scaled image features (B, E) and text features (K, C, E).
+
+    The features' dimensions are taken as independent, and their covariance is divided by K + 1.
+    """
+    mean, squares = text.mean(0), images.square()
+    centred = text - mean
+    own = centred.index_select(1, labels) * squares  # (K, B, E)
+    with_own = torch.einsum("kbe,kce->bc", own, centred)
+    variances = squares @ centred.square().sum(0).T - 2 * with_own + with_own.take_along_dim(labels[:, None], dim=1)
+    return F.cross_entropy(images @ mean.T + variances / (2 * (len(text) + 1)), labels)
+
+
+def full_upper_bound(logits: Tensor, labels: Tensor) -> Tensor:
+    """The variant v1's, with the full covariance, from each prompt's logits (B, K, C).
 
     zᵀ(Σcc + Σyy - Σcy - Σyc)z is the variance over prompts of logit c less logit y, so no
     covariance matrix has to be formed.
@@ -50,6 +64,7 @@ class ProDA(Method):
         N_CTX: int = setting(16, least=1, role=Role.SIZE)
         PROMPT_BATCH: int = setting(4, least=2)
         LAMBDA: float = setting(0.1, least=0)
+        VARIANT: str = variant()
 
     replayable = True
     default_recipe = "vit_b16"
@@ -59,6 +74,7 @@ class ProDA(Method):
         if settings.PROMPT_BATCH > settings.N_PROMPTS:
             raise InputError("TRAINER.PRODA.PROMPT_BATCH must be at most TRAINER.PRODA.N_PROMPTS.")
         self.context = nn.Parameter(prompts.random_prompts(settings.N_PROMPTS, settings.N_CTX, clip.text.tower.width))
+        self.order_seed = int(torch.randint(2**31, ()))
 
     def text_prompts(self) -> Tensor:
         return self.context[:, None]
@@ -72,7 +88,12 @@ class ProDA(Method):
         return Passes(1, 2 * self.settings.PROMPT_BATCH if training else 0)
 
     def draw(self, labels: Tensor, generator: torch.Generator) -> Tensor:
-        return _by_position(torch.randperm(len(self.context), generator=generator)[: self.settings.PROMPT_BATCH])
+        """The prompts take turns, in an order that is drawn anew once all have had theirs."""
+        size, turn = self.settings.PROMPT_BATCH, 0
+        if self.settings.VARIANT == PUBLISHED:
+            cycle, turn = divmod(self.step_number, len(self.context) // size)
+            generator = torch.Generator().manual_seed(self.order_seed + cycle)
+        return _by_position(torch.randperm(len(self.context), generator=generator).split(size)[turn])
 
     def branch(self, drawn: Tensor, generator: torch.Generator) -> tuple[int, ...]:
         return _counts(drawn)
@@ -80,11 +101,13 @@ class ProDA(Method):
     def train_step(self, step: Step) -> None:
         text = step.hold(lambda classes: self._sample(classes, step.drawn, step.branch))
         for part in step.parts():
-            images = self.image_features(part.images).expand(-1, len(text), -1)
-            part.backward(
-                upper_bound=upper_bound(self.logits(images, text), part.labels),
-                orthogonality=self.settings.LAMBDA * self._overlap(),
-            )
+            images = self.image_features(part.images)
+            if self.settings.VARIANT == PUBLISHED:
+                bound, overlap = upper_bound(self.clip.logit_scale * images[:, 0], text, part.labels), self._overlap()
+            else:
+                logits = self.logits(images.expand(-1, len(text), -1), text)
+                bound, overlap = full_upper_bound(logits, part.labels), self._overlap() / 2
+            part.backward(upper_bound=bound, orthogonality=self.settings.LAMBDA * overlap)
 
     def _sample(self, classes: Classes, chosen: Tensor, counts: Sequence[int]) -> Tensor:
         """Features (K, C, E) under the chosen prompts, of which ``counts`` put the name in each of POSITIONS."""
@@ -96,6 +119,6 @@ class ProDA(Method):
         ])  # fmt: skip
 
     def _overlap(self) -> Tensor:
-        """Semantic orthogonality: Σ_{i<j} |cos| / (K(K-1)), over all prompts without a class name."""
+        """Semantic orthogonality: the mean |cos| between two of all the prompts, without a class name."""
         bare = self.encode_classes(Classes(("",)), self.text_prompts(), Wording(self.settings.N_CTX))[:, 0]
-        return (bare @ bare.T).abs().triu(1).sum() / (len(bare) * (len(bare) - 1))
+        return 2 * (bare @ bare.T).abs().triu(1).sum() / (len(bare) * (len(bare) - 1))

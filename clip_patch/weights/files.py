@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, refuse_lfs_pointer
 
 TRUST_VARIABLE = "M3PL_TRUST_TORCHSCRIPT"
 OPENAI_SHA256 = {
@@ -33,6 +33,7 @@ def read_state(path: Path) -> dict[str, Tensor]:
     """Return the tensors of a safetensors file, a saved state dict or one of OpenAI's archives."""
     if not path.is_file():
         raise InputError(f"Weights file {path} does not exist. Correct the path, or use --backbone ViT-B/16.")
+    refuse_lfs_pointer(path)
     try:
         content = _read(path)
     except InputError:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..errors import InputError, first_line, unknown_name
 from . import folders, open_clip_format, transformers_format
-from .files import OPENAI_SHA256
+from .files import OPENAI_SHA256, is_torchscript
 from .folders import WEIGHT_SUFFIXES, from_file, from_folder, read_json
 from .store import Weights
 
@@ -58,7 +58,10 @@ def _from_open_clip(model: str, tag: str, fix: str = "Pass a local copy as --bac
     config = open_clip.get_model_config(model)
     spec = open_clip_format.read_spec(model, config, {})  # refuse before any download
     if Path(tag).suffix in WEIGHT_SUFFIXES:
-        path, origin = local_path(tag), f"{tag}, read as {model} with {spec.text.activation}"
+        path = local_path(tag)
+        if path.is_file() and is_torchscript(path):  # only OpenAI's come in this form, and they all have QuickGELU
+            spec = open_clip_format.read_spec(model, config | {"quick_gelu": True}, {})
+        origin = f"{tag}, read as {model} with {spec.text.activation}"
         return folders.with_config(path, folders.read_converted(path), spec, origin, config["text_cfg"])
     tags = open_clip.list_pretrained_tags_by_model(model)
     tag = tag or ("openai" if "openai" in tags else "")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..spec import Spec
+from ..spec import Spec, TowerSpec
 from ..tokenizer import OpenAITokenizer, Tokenizer
 
 State = dict[str, Tensor]
@@ -23,6 +23,14 @@ class Weights:
     tokenizer: Tokenizer = field(default_factory=OpenAITokenizer)
     # Copies of blocks need the unfolded tensors. With this, a backbone does not have to keep them.
     read_again: Callable[[], State] | None = None
+
+
+def with_other_gelu(weights: Weights) -> Weights:
+    """QuickGELU for GELU, or the reverse. Runs of format 1 could read a file in the wrong one."""
+    spec = weights.spec
+    activation = "gelu" if spec.text.activation == "quick_gelu" else "quick_gelu"
+    vision = replace(spec.vision, activation=activation) if isinstance(spec.vision, TowerSpec) else spec.vision
+    return replace(weights, spec=replace(spec, vision=vision, text=replace(spec.text, activation=activation)))
 
 
 class WeightStore:

@@ -10,16 +10,17 @@ from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
 from m3pl.api.classifier import Classifier, read_classifier
-from m3pl.config.defaults import ADDED, COMBINING, Flat, flatten, to_node
+from m3pl.config.defaults import ADDED, COMBINING, SPLITTING, Flat, flatten, to_node
 from m3pl.config.parsing import read_yaml
 from m3pl.config.settings import as_schema, defaults_of
 from m3pl.data.dataset import Splits, dataset_by_config
-from m3pl.data.load import load_data
+from m3pl.data.load import image_root, load_data
 from m3pl.evaluation.evaluator import Evaluator
 from m3pl.evaluation.feature_cache import FeatureCache
 from m3pl.methods import Classes, Method
 from m3pl.methods.registry import all_defaults, whole_schema
 from m3pl.runs.files import CONFIG_FILE, RESULTS_FILE
+from m3pl.runs.identity import leaks, recall_history
 from m3pl.runs.restore import check_classes
 from m3pl.support.logs import warn
 from m3pl.support.processes import Processes
@@ -80,7 +81,12 @@ class Target:
             raise InputError(f"{subject.classifier.checkpoint.path} does not name its data. Pass --on DATASET.")
         flat |= {"DATASET.ROOT": root or flat["DATASET.ROOT"], "TEST.SPLIT": split or flat["TEST.SPLIT"]}
         cfg = to_node(flat | {"SEED": max(flat["SEED"], 0)})
-        data = load_data(cfg, trains=False, seen=subject.classifier.checkpoint.seen)
+        model = subject.classifier.checkpoint
+        recall_history(model, image_root(cfg))
+        layout = model.history and model.history.layout
+        if layout and not named and any(flat[key] != model.config.get(key, flat[key]) for key in SPLITTING):
+            layout = None  # the evaluation that is analysed asked for another split
+        data = load_data(cfg, trains=False, seen=model.seen, earlier=layout)
         return cls(Path(cfg.DATASET.PATH).stem if cfg.DATASET.PATH else cfg.DATASET.NAME, cfg, data)
 
     @property
@@ -92,4 +98,8 @@ class Target:
         return Classes(self.data.classnames, self.data.template, self.data.ensemble_template)
 
     def check(self, subject: AnalysedRun) -> None:
-        check_classes(subject.method, subject.classifier.checkpoint.classnames, self.data.classnames)
+        model = subject.classifier.checkpoint
+        check_classes(subject.method, model.classnames, self.data.classnames)
+        if subject.method.learns:
+            recall_history(model, self.data.root)
+            leaks(self.data, self.part, model.history)

@@ -68,6 +68,7 @@ def words(observations: Sequence[Observation]) -> Finding:
     table.auto_set_column_width(range(len(titles)))
     axis.axis("off")
     summary = f"Tokens and their Euclidean distances, for {len(shown)} of the {len(lines):,} input-layer vectors."
+    summary += " They are only a rough reading: a learnt vector seldom lies near any word."
     return Finding(summary, [["run", "pair", "vector", "rank", "token", "distance"], *rows], figure)
 
 

@@ -16,7 +16,7 @@ from clip_patch.errors import InputError
 from m3pl.config.defaults import BACKBONE, DEFAULT_TEMPLATE, Flat
 from m3pl.config.layers import Layers
 from m3pl.config.settings import Role
-from m3pl.data.images import as_viewed, read_image
+from m3pl.data.images import DOUBT, as_viewed, read_image
 from m3pl.data.transforms import Normalise, evaluation_transform
 from m3pl.evaluation.ensemble import Ensemble, calibration_rows, check_several_pairs
 from m3pl.evaluation.predictor import Predictor, evaluating
@@ -31,6 +31,7 @@ from m3pl.support.devices import choose_device, images_at_once
 from m3pl.support.logs import warn
 
 BATCH_SIZE = 32
+FLAT_RANGE, MOST_NORMALISED = 0.1, 20
 Picture = str | Path | Image.Image
 Pictures = Picture | Iterable[Picture] | Tensor
 
@@ -92,7 +93,10 @@ class Classifier(nn.Module):
         """For each picture, its ``top_k`` likeliest (class name, probability), best first."""
         if top_k < 1:
             raise InputError(f"top_k must be at least 1, but is {top_k}.")
-        best = self.logits(images).softmax(1).topk(min(top_k, len(self.classes)))
+        return self.ranked(self.logits(images), top_k)
+
+    def ranked(self, logits: Tensor, top_k: int) -> list[list[tuple[str, float]]]:
+        best = logits.softmax(1).topk(min(top_k, len(self.classes)))
         return [
             [(self.classes.names[label], probability) for label, probability in zip(labels, probabilities, strict=True)]
             for labels, probabilities in zip(best.indices.tolist(), best.values.tolist(), strict=True)
@@ -109,11 +113,22 @@ class Classifier(nn.Module):
         with evaluating(self.method):
             return self.method.text_features(self.classes)
 
+    def _doubt_range(self, images: Tensor) -> None:
+        """Floats are taken as normalised already. Those of a photograph then go below 0, and never far above 1."""
+        if images.is_floating_point() and images.numel() and "normalize" in self.cfg.INPUT.TRANSFORMS:
+            low, high = map(float, images.aminmax())
+            if (low >= 0 and high <= 1 and high - low > FLAT_RANGE) or high > MOST_NORMALISED:
+                warn(
+                    f"The tensor's values lie between {low:.2g} and {high:.3g}, like plain pixels, and are taken as "
+                    "normalised. Give uint8 pixels, or use preprocess()."
+                )
+
     def _batches(self, images: Pictures) -> Iterator[Tensor]:
         size, count = tuple(self.cfg.INPUT.SIZE), min(images_at_once(self.clip) or BATCH_SIZE, BATCH_SIZE)
         if isinstance(images, Tensor):
             if images.shape[1:] != (3, *size):
                 raise InputError(f"A tensor of images must have shape (N, 3, {size[0]}, {size[1]}); see preprocess().")
+            self._doubt_range(images)
             yield from images.split(count)
             return
         pictures = iter([images] if isinstance(images, str | Path | Image.Image) else images)
@@ -128,7 +143,10 @@ class Classifier(nn.Module):
 def _decode(picture: Picture) -> Image.Image:
     if not isinstance(picture, str | Path | Image.Image):
         raise InputError(f"An image must be a path or a PIL image, not {type(picture).__name__}.")
-    return as_viewed(picture) if isinstance(picture, Image.Image) else read_image(picture, upright=True)
+    image = as_viewed(picture) if isinstance(picture, Image.Image) else read_image(picture, upright=True)
+    if image.info[DOUBT]:
+        warn(f"{'Some images' if isinstance(picture, Image.Image) else f'Images like {picture}'} {image.info[DOUBT]}.")
+    return image
 
 
 def load(
@@ -169,7 +187,9 @@ def read_classifier(
     layers = _as_trained(checkpoint, {key: value for key, value in given.items() if value})
     flat = layers.flat()
     checkpoint.kind.check(flat)
-    clip = load_backbone(flat[BACKBONE], checkpoint.kind.precision(flat), choose_device(device))
+    clip = load_backbone(
+        flat[BACKBONE], checkpoint.kind.precision(flat), choose_device(device), sha256=checkpoint.backbone_sha256
+    )
     classifier = rebuild(checkpoint, clip, classnames, layers, unnamed)
     warn_of_lost_names(classifier.classnames, clip.tokenizer)
     return classifier

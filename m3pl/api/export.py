@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import tempfile
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from clip_patch.errors import InputError
 from m3pl.api.classifier import Classifier
+from m3pl.config.defaults import BACKBONE, PATHS, UNLABELLED, Flat
 from m3pl.config.settings import Role
 from m3pl.runs.checkpoint import Checkpoint, write_safetensors
 from m3pl.runs.lineage_checkpoints import write_lineage
@@ -20,6 +23,7 @@ from m3pl.runs.restore import snapshot
 from m3pl.support.logs import say
 from m3pl.support.storage import write_atomically
 
+_OF_THIS_MACHINE = ("OUTPUT_DIR", "RESUME", "DATASET.ROOT")
 ONNX_TOLERANCE = 1e-2  # on logits of up to 100
 ONNX_FILE_LIMIT = 1536 << 20  # from there on, PyTorch moves the weights to a second file
 
@@ -56,6 +60,8 @@ def export_onnx(classifier: Classifier, path: Path) -> None:
             dynamic_shapes=({0: torch.export.Dim("images")},),
         )  # fmt: skip
     assert program is not None
+    for node in program.model.graph:
+        node.metadata_props.clear()  # stack traces, with this machine's paths
     normalise = classifier.predictor.normalise
     preprocessing = {"size": settings.SIZE[0], "interpolation": settings.INTERPOLATION}
     preprocessing |= {"mean": normalise.mean.flatten().tolist(), "std": normalise.std.flatten().tolist()}
@@ -89,4 +95,24 @@ def _checkpoint(classifier: Classifier) -> Checkpoint:
     }
     as_trained = ("RECIPE", *loaded.kind.keys_with(Role.PRECISION))
     known |= {key: value for key, value in loaded.config.items() if key in as_trained}
-    return replace(fresh, config=known, val_result=loaded.val_result, is_best=loaded.is_best, seen=loaded.seen)
+    kept: dict[str, Any] = {
+        "val_result": loaded.val_result,
+        "is_best": loaded.is_best,
+        "seen": loaded.seen,
+        "history": loaded.history,
+    }
+    return replace(fresh, config=_without_local_paths(known), **kept)
+
+
+def _without_local_paths(config: Flat) -> Flat:
+    """The file is for passing on. Data is named from the current folder, and a backbone from the home folder."""
+
+    def portable(key: str, value: Any) -> Any:
+        if key not in (*PATHS, UNLABELLED, BACKBONE) or not os.path.isabs(value):
+            return value
+        path, start = Path(value), Path.home() if key == BACKBONE else Path.cwd()
+        if path.is_relative_to(start):
+            return str(Path("~" if key == BACKBONE else "") / path.relative_to(start))
+        return value if key == BACKBONE else path.name
+
+    return {key: portable(key, value) for key, value in config.items() if key not in _OF_THIS_MACHINE}

@@ -6,12 +6,11 @@ import math
 
 from clip_patch.errors import InputError
 from clip_patch.weights.files import file_digest
-from clip_patch.weights.sources import POCKET
-from m3pl.config.defaults import BACKBONE, TEACHER, TRAINER
+from m3pl.config.defaults import BACKBONE, TEACHER, TRAINER, Flat
 from m3pl.config.layers import Layers
 from m3pl.config.parsing import read_yaml
-from m3pl.config.settings import Role
-from m3pl.methods.registry import METHODS, MethodKind
+from m3pl.config.settings import FIRST, Role
+from m3pl.methods.registry import METHODS, MethodKind, migrated
 from m3pl.runs.checkpoint import Checkpoint
 from m3pl.runs.store import read_checkpoint
 from m3pl.support.installation import CONFIGS
@@ -21,11 +20,11 @@ FEWEST_STEPS, MOST_STEPS, WARMUP_SHARE = 150, 5000, 0.2
 _FROM_THE_TEACHER = ("DATASET.", "INPUT.", "SEED", "TEST.SPLIT", BACKBONE)
 
 
-def use_own_recipe(layers: Layers, kind: MethodKind, name: str = "") -> None:
-    """Without --config-file: the method's pocket recipe for the pocket model, else its usual one."""
-    names = [POCKET] if layers.flat()[BACKBONE] == POCKET else []
-    files = [CONFIGS / kind.recipe_file(each) for each in (*names, name or kind.method.default_recipe)]
-    layers.use_recipe(next((file for file in files if file.exists()), CONFIGS / "trainers/default.yaml"))
+def keep_former_values(layers: Layers, kind: MethodKind, earlier: Flat) -> None:
+    """A run that an earlier release began goes on as it was, although a default has changed."""
+    stored = migrated(earlier) if earlier.get(TRAINER) == kind.name else {}
+    if stored.get(f"TRAINER.{kind.node}.VARIANT") == FIRST:
+        layers.saved |= {key: stored[key] for key in kind.former_values}
 
 
 def fit_to_data(layers: Layers, kind: MethodKind, images: int) -> None:

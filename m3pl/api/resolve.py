@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,15 +15,18 @@ from m3pl.api import layering, plugins
 from m3pl.api.classifier import rebuild
 from m3pl.api.request import RunRequest
 from m3pl.config.checks import check_builtin_engine, check_config
-from m3pl.config.defaults import COMBINING, TEACHER, TRAINER, UNLABELLED
+from m3pl.config.defaults import COMBINING, SPLITTING, TEACHER, TRAINER, UNLABELLED
 from m3pl.config.layers import Layers
-from m3pl.data.load import load_data
+from m3pl.data.dataset import OwnLayout, Splits
+from m3pl.data.load import image_root, load_data
 from m3pl.data.transforms import check_transforms
 from m3pl.evaluation.predictor import Predictor
 from m3pl.methods import Method
+from m3pl.methods.building import use_own_recipe
 from m3pl.methods.registry import METHODS, MethodKind
 from m3pl.runs import folder
 from m3pl.runs.checkpoint import Checkpoint
+from m3pl.runs.identity import history_of, recall_history
 from m3pl.runs.restore import check_backbone, check_trainer
 from m3pl.runs.store import read_checkpoint
 from m3pl.support.devices import choose_device
@@ -39,7 +43,7 @@ def resolve(request: RunRequest, resources: Resources | None = None) -> RunPlan:
     layers, kind, checkpoint, teacher = read_settings(request)
     on_dassl, cfg = kind is None or request.engine == "dassl", layers.node()
     check_config(cfg)
-    check_transforms(cfg.INPUT.TRANSFORMS, builtin=not on_dassl)
+    check_transforms(cfg.INPUT, builtin=not on_dassl)
     device = choose_device(cfg.DEVICE, use_gpu=cfg.USE_CUDA)
     processes = join(device)
     if on_dassl:
@@ -50,13 +54,23 @@ def resolve(request: RunRequest, resources: Resources | None = None) -> RunPlan:
     _choose_seed(layers, processes)
 
     trains = not request.eval_only and (kind is None or kind.method.learns)
-    seen = [mark for source in (checkpoint, teacher) if source for mark in source.seen]
-    data = load_data(layers.node(), trains=trains, seen=seen, in_memory=request.images)
+    parents = {role: model for role, model in {"starting model": checkpoint, "teacher": teacher}.items() if model}
+    for parent in parents.values():
+        recall_history(parent, image_root(cfg))
+    data = load_data(
+        layers.node(),
+        trains=trains,
+        seen=[mark for parent in parents.values() for mark in parent.seen],
+        earlier=_earlier_layout(layers, teacher or checkpoint),
+        in_memory=request.images,
+    )
     if kind is None:
-        return RunPlan(layers.node(), data, None, resources.features, processes, request.eval_only)
-    clip = resources.backbone(cfg, device)
+        history = history_of(cfg, data, "", trains=True, parents={}) if trains else None
+        return RunPlan(layers.node(), data, None, resources.features, processes, request.eval_only, history)
+    clip = resources.backbone(cfg, device, next((parent.backbone_sha256 for parent in parents.values()), ""))
     if checkpoint:
         check_backbone(checkpoint, clip)
+        data = _with_its_template(data, layers, checkpoint)
     layers.follow_backbone(clip.spec.preprocessing, kind.depth_limits(clip.spec))
     if data.is_own and kind.method.iterative and trains and not request.recipe_file:
         layering.fit_to_data(layers, kind, len(data.train))
@@ -65,16 +79,30 @@ def resolve(request: RunRequest, resources: Resources | None = None) -> RunPlan:
         assert teacher is not None
         return rebuild(teacher, clip, names).predictor
 
+    cfg = layers.node()
+    history = None if request.eval_only else history_of(cfg, data, clip.digest, trains=trains, parents=parents)
     return RunPlan(
-        layers.node(),
-        data,
-        clip,
-        resources.features,
-        processes,
-        request.eval_only,
-        checkpoint,
+        cfg, data, clip, resources.features, processes, request.eval_only, history, checkpoint,
         load_teacher if teacher else None,
-    )
+    )  # fmt: skip
+
+
+def _earlier_layout(layers: Layers, model: Checkpoint | None) -> OwnLayout | None:
+    """A saved model's class names and split. The user can ask for another split."""
+    if not (model and model.history and (layout := model.history.layout)):
+        return None
+    flat = layers.flat()
+    splits_anew = any(layers.strength(key) and flat[key] != model.config.get(key) for key in SPLITTING)
+    return replace(layout, parts={}) if splits_anew else layout
+
+
+def _with_its_template(data: Splits, layers: Layers, model: Checkpoint) -> Splits:
+    """Own images of the classes that a model was trained on keep its fixed prompt, also when named again."""
+    key = "DATASET.TEMPLATE"
+    if not (data.is_own and list(data.classnames) == model.classnames and model.config.get(key)):
+        return data
+    layers.saved[key] = model.config[key]
+    return replace(data, template=layers.flat()[key] or data.template)
 
 
 def read_settings(request: RunRequest) -> tuple[Layers, MethodKind | None, Checkpoint | None, Checkpoint | None]:
@@ -95,12 +123,15 @@ def read_settings(request: RunRequest) -> tuple[Layers, MethodKind | None, Check
         if used := [key for key in COMBINING if layers.flat()[key]]:
             raise InputError(f"{used[0]} needs one of m3pl's own trainers. Leave it out.")
         if not request.recipe_file:
-            layering.use_own_recipe(layers, third_party_kind(name))
+            use_own_recipe(layers, third_party_kind(name))
         return layers, None, None, None
 
     kind, checkpoint = _choose_method(request, layers, name.removeprefix(dassl.PREFIX))
     if not request.recipe_file:
-        layering.use_own_recipe(layers, kind)
+        use_own_recipe(layers, kind)
+    if not request.eval_only and checkpoint is None:
+        flat = layers.flat()
+        layering.keep_former_values(layers, kind, folder.earlier_config(Path(flat["RESUME"] or flat["OUTPUT_DIR"])))
     layering.warn_of_idle_keys(layers, kind)
     if not kind.method.iterative:
         layers.adjusted["OPTIM.MAX_EPOCH"] = 1

@@ -49,8 +49,12 @@ def train(
         cfg, output = plan.cfg, Path(plan.cfg.OUTPUT_DIR)
         if plan.processes.writes:
             stack.enter_context(folder.claimed(output))
-        folder.check_same_run(cfg, plan.data, trains=plan.trains)
-        if skip_finished and (output / RESULTS_FILE).exists():
+        evaluated = plan.checkpoint if plan.eval_only else None
+        history = plan.history if plan.history and plan.history.trained else None
+        folder.check_same_run(cfg, plan.data, history)
+        if evaluated is not None:
+            folder.check_own_record(output, evaluated)
+        if skip_finished and folder.is_finished(output, evaluated):
             say(f"Skipping {output}, which has finished")
             return RunResult(output, skipped=True)
         trainer = None if plan.backbone is None else Trainer(plan)
@@ -66,7 +70,7 @@ def train(
         if plan.processes.writes:
             log.append_to(output / LOG_FILE)
             log.write(f"{CONFIG_MARK}\n{folder.as_yaml(own_keys(cfg))}")
-            folder.describe_run(cfg, plan.data, trains=plan.trains)
+            folder.describe_run(cfg, plan.data, history)
         if request.eval_only:
             host.test()
         elif trainer is not None and host is trainer and not request.no_train:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -48,14 +50,17 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def class_names(words: list[str]) -> list[str]:
     """What --classes gives: several names, one word with commas, or a file."""
-    from m3pl.data.own import check_class_names
-    from m3pl.data.tables import read_class_list
+    from m3pl.data.names import read_class_list
+    from m3pl.support.logs import listing, warn
 
     names = words
     if len(words) == 1:
-        is_file = os.path.exists(words[0]) or "," not in words[0]
+        is_file = os.path.exists(words[0]) or ("," not in words[0] and bool(re.search(r"[/\\]|\.\w+$", words[0])))
         names = read_class_list(Path(words[0])) if is_file else [name.strip() for name in listed(words)]
-    check_class_names(names)
+    if not all(name.replace("_", " ").strip() for name in names):
+        raise InputError("One of the names in --classes is blank. Give every class a name.")
+    if repeated := [repr(name) for name, count in Counter(names).items() if count > 1]:
+        warn(f"--classes has {listing(repeated)} more than once, and the copies share the probability.")
     return names
 
 
@@ -64,5 +69,6 @@ def load_model(arguments: argparse.Namespace, device: str | None, precision: str
 
     names = arguments.classes and class_names(arguments.classes)
     if names is not None and len(names) < 2:
-        raise InputError("--classes needs at least two names, or a file with one name a line.")
+        given = "one name" if names else "no name"
+        raise InputError(f"--classes gives {given}, which is too few. Give at least two names, or a file of them.")
     return load(arguments.run, names, arguments.backbone, device, precision)

@@ -9,10 +9,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from clip_patch.errors import InputError
+from clip_patch.errors import InputError, refuse_lfs_pointer
 from m3pl.cli.process import Parser, reported
-from m3pl.runs.files import LOG_FILE
-from m3pl.runs.lineage_logs import FINISH_MARKS, RESULT_MARKS, logged_value
+from m3pl.runs.lineage_logs import FINISH_MARKS, RESULT_MARKS, logged_value, newest_log
 
 
 def main(words: Sequence[str] | None = None) -> None:
@@ -55,10 +54,12 @@ def _summarise(directory: Path, arguments: argparse.Namespace) -> dict[str, floa
         rules = ["avg", "min_entropy", "max_confidence", *(f"prompt_{pair}" for pair in range(arguments.n_prompts))]
         keywords = [f"{arguments.keyword}_{rule}" for rule in rules]
     marks = RESULT_MARKS if arguments.test_log else FINISH_MARKS
-    logs = [folder / LOG_FILE for folder in _folders(directory)]
+    logs = [newest_log(folder) for folder in _folders(directory)]
     print(f"Parsing files in {directory}")
     found = defaultdict(list)
     for log in logs:
+        if log.is_file():
+            refuse_lfs_pointer(log)
         values = {keyword: value for keyword in keywords if (value := logged_value(log, keyword, marks)) is not None}
         if not values:
             print(f"Warning: {log} has no result, and is left out.", file=sys.stderr)

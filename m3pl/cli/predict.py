@@ -77,8 +77,8 @@ def _readable(classifier: Classifier, paths: Iterable[Path], unreadable: list[Pa
     for path in paths:
         try:
             pixels.append((path, classifier.preprocess(path)))
-        except InputError as error:
-            print(error, file=sys.stderr)
+        except (InputError, MemoryError) as error:
+            print(str(error) or f"There is not enough memory for the image {path}. Make it smaller.", file=sys.stderr)
             unreadable.append(path)
     return pixels
 
@@ -100,11 +100,13 @@ def _predictions(
     import torch
 
     from m3pl.api.classifier import BATCH_SIZE
+    from m3pl.support.devices import images_at_once
 
     while batch := list(itertools.islice(files, BATCH_SIZE)):
         if pixels := _readable(classifier, batch, unreadable):
             paths, tensors = zip(*pixels, strict=True)
-            yield from zip(paths, classifier.predict(torch.cat(tensors), top_k), strict=True)
+            parts = torch.cat(tensors).split(images_at_once(classifier.clip) or BATCH_SIZE)
+            yield from zip(paths, classifier.ranked(torch.cat(list(map(classifier, parts))), top_k), strict=True)
 
 
 def _table(predictions: Iterable[Prediction], width: int) -> Iterator[str]:

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from m3pl.reports.ablation import all_tables
-    from m3pl.reports.records import find_records
+    from m3pl.reports.finding import find_records
     from m3pl.reports.render import render
     from m3pl.support.logs import listing
     from m3pl.support.storage import write_atomically

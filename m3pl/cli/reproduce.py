@@ -63,7 +63,9 @@ def run(arguments: argparse.Namespace) -> None:
         failures = sweep.run_on_devices(chains, listed(arguments.devices), set_up_worker)
     else:
         failures = sweep.run_here(chains)
-    _summarise([run for chain in chains for run in chain], counts(arguments.seeds, "--seeds", 0))
+    # What a refused run's folder holds is of other settings than those asked for.
+    own = [run for chain in chains for run in chain if run.folder not in failures or not run.has_result]
+    _summarise(own, counts(arguments.seeds, "--seeds", 0))
     if failures:
         lines = "".join(f"\n  {folder}: {cause}" for folder, cause in failures.items())
         raise InputError(f"{len(failures)} runs failed. The same command tries them again.{lines}")
@@ -121,7 +123,7 @@ def _show(runs: list[Run], root: str) -> None:
 
 def _summarise(runs: list[Run], seeds: list[int]) -> None:
     from m3pl.reports.ablation import all_tables
-    from m3pl.reports.records import find_records
+    from m3pl.reports.finding import find_records
     from m3pl.reports.render import render
 
     records, notes = find_records([run.folder for run in runs if run.folder.exists()])

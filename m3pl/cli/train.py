@@ -14,7 +14,11 @@ from m3pl.cli.process import Parser
 # Each of these flags sets one config key.
 FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "--trainer": ("TRAINER.NAME", "the method; see `m3pl list`", {}),
-    "--data": ("DATASET.PATH", "your own images: class folders, train/val/test folders, or a CSV", {}),
+    "--data": ("DATASET.PATH", "your own images: class folders, train/val/test folders, or a table", {}),
+    "--path-column": ("DATASET.PATH_COLUMN", "the title of the table's column of images, if it is not found", {}),
+    "--label-column": ("DATASET.LABEL_COLUMN", "the same for the labels", {}),
+    "--split-column": ("DATASET.SPLIT_COLUMN", "the same for the split, or none", {}),
+    "--image-folder": ("DATASET.IMAGE_FOLDER", "where the table's images are (default: in or below its folder)", {}),
     "--classnames": ("DATASET.CLASSNAMES", "file that maps folder names to readable class names", {}),
     "--skip-unreadable": ("DATASET.SKIP_UNREADABLE", "leave out images that cannot be read", {"action": "store_true"}),
     "--root": ("DATASET.ROOT", "folder of the benchmarks (default: $DATA, else ./data)", {}),

@@ -32,7 +32,7 @@ LINEAGE: Flat = {
     "INPUT.PIXEL_STD": [0.26862954, 0.26130258, 0.27577711],
     "INPUT.TRANSFORMS": ("normalize",),
     "INPUT.RRCROP_SCALE": (0.08, 1.0),
-    "INPUT.CROP_PADDING": 4,
+    "INPUT.CROP_PADDING": Setting(4, least=0),
     "INPUT.COLORJITTER_B": 0.4,
     "INPUT.COLORJITTER_C": 0.4,
     "INPUT.COLORJITTER_S": 0.4,
@@ -76,7 +76,7 @@ LINEAGE: Flat = {
     "OPTIM.BASE_LR_MULT": 0.1,
     "OPTIM.LR_SCHEDULER": Setting("single_step", choices=("cosine", "single_step", "multi_step")),
     "OPTIM.STEPSIZE": (-1,),
-    "OPTIM.GAMMA": 0.1,
+    "OPTIM.GAMMA": Setting(0.1, least=0),
     "OPTIM.WARMUP_EPOCH": -1,
     "OPTIM.WARMUP_TYPE": Setting("linear", choices=("constant", "linear")),
     "OPTIM.WARMUP_CONS_LR": Setting(1e-5, least=0),
@@ -116,6 +116,10 @@ ADDED: Flat = {
     "DEVICE": "",
     "DATASET.PATH": "",
     "DATASET.CLASSNAMES": "",
+    "DATASET.IMAGE_FOLDER": "",
+    "DATASET.PATH_COLUMN": "",
+    "DATASET.LABEL_COLUMN": "",
+    "DATASET.SPLIT_COLUMN": "",
     "DATASET.TEMPLATE": "",
     "DATASET.SHOTS_FILE": "",
     TEST_SHOTS: Setting(0, least=0),
@@ -135,6 +139,17 @@ ADDED: Flat = {
 CORE = as_schema(LINEAGE | DASSL_ONLY | FIXED | ADDED)
 COMBINING = ("TEST.EARLY_EXIT", "TEST.WEIGH_PAIRS")
 OF_THE_EVALUATION = (*COMBINING, TEST_SHOTS)  # whatever the model was trained with
+# These say where an input lies and how to read it. What counts is the content, which a run's history records.
+SOURCES = (
+    "DATASET.PATH", "DATASET.CLASSNAMES", "DATASET.IMAGE_FOLDER", "DATASET.PATH_COLUMN", "DATASET.LABEL_COLUMN",
+    "DATASET.SPLIT_COLUMN", "DATASET.SKIP_UNREADABLE", "DATASET.SHOTS_FILE", UNLABELLED, "MODEL.INIT_WEIGHTS", TEACHER,
+    f"{TEACHER}_SHA256", BACKBONE,
+)  # fmt: skip
+PATHS = (
+    "DATASET.ROOT", "DATASET.PATH", "DATASET.CLASSNAMES", "DATASET.IMAGE_FOLDER", "DATASET.SHOTS_FILE",
+    "MODEL.INIT_WEIGHTS", TEACHER,
+)  # fmt: skip
+SPLITTING = ("DATASET.TEST_PERCENT", "DATASET.VAL_PERCENT", "DATASET.SPLIT_SEED")
 # These say where and how fast a run goes, not what it computes, and may change when it resumes.
 INCIDENTAL = {
     "OUTPUT_DIR", "RESUME", "RECIPE", "USE_CUDA", "DEVICE", "VERBOSE", "DATASET.ROOT",

@@ -12,19 +12,11 @@ from yacs.config import CfgNode
 
 from clip_patch.spec import Preprocessing
 from clip_patch.weights.sources import POCKET, SIGLIP, local_path
-from m3pl.config.defaults import BACKBONE, INCIDENTAL, UNLABELLED, Flat, to_node
+from m3pl.config.defaults import BACKBONE, INCIDENTAL, PATHS, UNLABELLED, Flat, to_node
 from m3pl.config.parsing import config_path, read_flags, read_overrides, read_yaml
 from m3pl.config.settings import Schema, defaults_of
 from m3pl.support.logs import say
 
-_PATH_KEYS = (
-    "DATASET.ROOT",
-    "DATASET.PATH",
-    "DATASET.CLASSNAMES",
-    "DATASET.SHOTS_FILE",
-    "MODEL.INIT_WEIGHTS",
-    "DISTILL.TEACHER",
-)
 _INPUT_KEYS = ("INPUT.SIZE", "INPUT.INTERPOLATION", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD")
 
 
@@ -56,7 +48,7 @@ class Layers:
         for layer in self.written:
             merged |= layer
         merged |= self.adjusted
-        merged |= {key: os.path.abspath(os.path.expanduser(merged[key])) for key in _PATH_KEYS if merged[key]}
+        merged |= {key: os.path.abspath(os.path.expanduser(merged[key])) for key in PATHS if merged[key]}
         if merged[BACKBONE] not in (POCKET, SIGLIP, "") and local_path(merged[BACKBONE]).exists():
             merged[BACKBONE] = str(local_path(merged[BACKBONE]).absolute())
         if merged[UNLABELLED] and (folder := Path(merged[UNLABELLED]).expanduser()).is_dir():

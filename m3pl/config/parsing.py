@@ -14,7 +14,7 @@ from clip_patch.errors import InputError, unknown_name
 from m3pl.config.defaults import Flat
 from m3pl.config.settings import Schema, Setting
 from m3pl.support.installation import CONFIGS
-from m3pl.support.storage import read_text
+from m3pl.support.storage import read_bytes
 
 MAX_YAML_BYTES, MAX_YAML_DEPTH, MAX_YAML_ALIASES = 1 << 20, 16, 24
 _TYPE_NAMES = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
@@ -51,11 +51,12 @@ def read_overrides(overrides: Mapping[str, Any], schema: Schema) -> Flat:
 def read_flags(flags: Mapping[str, Any], schema: Schema) -> Flat:
     """Where the key wants text, such as a path, text is taken as it is."""
     text = {key for key, entry in schema.items() if isinstance(entry.default, str) and isinstance(flags.get(key), str)}
-    return read_overrides(flags, schema) | {key: flags[key] for key in text}
+    others = {key: value for key, value in flags.items() if key not in text}
+    return read_overrides(others, schema) | {key: flags[key] for key in text}
 
 
 def load_yaml(path: Path) -> dict[Any, Any]:
-    text = read_text(path, "config file", MAX_YAML_BYTES)
+    text = read_bytes(path, "config file", MAX_YAML_BYTES)
     try:
         depth = aliases = 0
         for event in yaml.parse(text, Loader=yaml.SafeLoader):
@@ -67,6 +68,8 @@ def load_yaml(path: Path) -> dict[Any, Any]:
         content = yaml.load(text, Loader=_StrictLoader)
     except InputError:
         raise
+    except yaml.reader.ReaderError:
+        raise InputError(f"{path} is not text in Unicode. Save it as UTF-8.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())[:300]}") from None
     if not isinstance(content, dict | None):
@@ -105,7 +108,7 @@ def coerce(key: str, value: Any, entry: Setting, where: str) -> Any:
     if isinstance(default, str):
         if isinstance(parsed, str):
             return parsed
-        if not isinstance(value, list | dict | bool):
+        if not isinstance(value, list | dict | bool) and value not in ("True", "False"):
             return "" if value is None else str(value)
     elif isinstance(default, list | tuple):
         items = list(parsed) if isinstance(parsed, list | tuple) else [parsed]

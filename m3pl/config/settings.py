@@ -11,6 +11,7 @@ from clip_patch.errors import InputError, unknown_name
 
 T = TypeVar("T")
 PRECISIONS = ("fp16", "fp32", "amp", "bf16")
+PUBLISHED, FIRST = "published", "v1"  # the forms of a method that runs of format 1 had otherwise
 
 
 class Role(Enum):
@@ -32,6 +33,7 @@ class Setting:
     choices: tuple[Any, ...] = ()
     role: Role | None = None
     fractional: bool = False  # any number will do, although the default is whole
+    formerly: Any = None  # what runs of format 1 had, if that is not the default now
 
     def check(self, key: str, value: Any) -> None:
         if self.choices and value not in self.choices:
@@ -62,9 +64,15 @@ def setting(
     most: float | None = None,
     choices: tuple[T, ...] = (),
     role: Role | None = None,
+    formerly: T | None = None,
 ) -> T:
     """Declare a field of a `Settings` class that has more than a default."""
-    return cast(T, Setting(default, least, most, choices, role))
+    return cast(T, Setting(default, least, most, choices, role, formerly=formerly))
+
+
+def variant() -> str:
+    """The field `VARIANT` of such a method."""
+    return setting(PUBLISHED, choices=(PUBLISHED, FIRST), formerly=FIRST)
 
 
 class Settings(Mapping[str, Any]):

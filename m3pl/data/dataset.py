@@ -55,6 +55,15 @@ class Images:
 
 
 @dataclass(frozen=True)
+class OwnLayout:
+    """What was decided about a user's images, which a model keeps for when it meets them again."""
+
+    names: dict[str, str]  # the class name of each label, in the classes' order
+    parts: dict[str, list[str]]  # the fingerprints in each part; empty if the user gave the split
+    sha256: str = ""  # of all the images and their classes
+
+
+@dataclass(frozen=True)
 class Splits:
     root: Path
     classnames: tuple[str, ...]  # by label; two classes may share a name
@@ -71,6 +80,11 @@ class Splits:
     left_out: int = 0  # how many images to test on were among those
     is_own: bool = False  # a user's images, and no registered data set
     in_memory: Mapping[str, Image.Image] = field(default_factory=dict)  # by path, which then names the content
+    shots: int = 0  # the most training images a class, where a file lists them
+    # What `train` and a few-shot `val` were drawn from by the seed; None where the seed had no say.
+    pool: Splits | None = None
+    layout: OwnLayout | None = None  # of a user's images
+    fingerprints: dict[str, str] = field(default_factory=dict)  # by path, filled as they are needed
 
     def open(self, path: str) -> Image.Image:
         return self.in_memory[path] if self.in_memory else read_image(self.root / path, upright=self.upright)
@@ -123,6 +137,11 @@ class Dataset:
     def image_root(self) -> Path:
         return self.directory / self.image_folder
 
+    @property
+    def test_place(self) -> Path:
+        """Where to look when there are no test images."""
+        return self.image_root
+
     def read(self) -> Splits:
         """List all images of all classes."""
         raise InputError(f"{type(self).__name__} must define read().")
@@ -140,8 +159,12 @@ class Dataset:
         return [stripped for line in text.splitlines() if (stripped := line.strip())]
 
     def incomplete(self, fault: str) -> InputError:
+        places = [place for download in self.downloads for place in download.provides.values() if place != "."]
+        layout = f" Its folder {self.directory} should hold {', '.join(places)}." if places else ""
         command = f"m3pl data prepare {self.config} --root {shlex.quote(str(self.root))}"
-        return InputError(f"{type(self).__name__} is not ready: {fault}. Correct --root or $DATA, or run: {command}")
+        return InputError(
+            f"{type(self).__name__} is not ready: {fault}.{layout} Correct --root or $DATA, or run: {command}"
+        )
 
 
 DATASETS: Registry[type[Dataset]] = Registry("data set", "datasets", "m3pl.datasets")

@@ -33,7 +33,7 @@ class Download:
 
     sources: tuple[Source, ...]
     # Names to look for in the unpacked archive, and where each belongs in the data set's folder.
-    # "." is the archive's whole content. For a file that is no archive, the name is its own.
+    # "." is the archive's whole content, and "a|b" either name. For a file that is no archive, the name is its own.
     provides: Mapping[str, str] = field(default_factory=dict)
     inner_archives: str = ""  # a pattern for archives inside the archive, each unpacked beside itself
     instructions: str = ""  # for when no source can be fetched
@@ -67,7 +67,7 @@ def obtain(download: Download, store: Path, archives: Path | None = None) -> Pat
     raise InputError(f"{name} is needed. {advice} Put it in {archives or store}, and run this again.")
 
 
-def _fetch(source: Source, path: Path) -> str:
+def _fetch(source: Source, path: Path, *, again: bool = True) -> str:
     import gdown
     import requests
 
@@ -76,7 +76,10 @@ def _fetch(source: Source, path: Path) -> str:
     try:
         gdown.download(source.url, str(path), resume=True, use_cookies=False, timeout=TIMEOUT_SECONDS, retries=RETRIES)
     except (requests.RequestException, gdown.exceptions.DownloadError, gdown.exceptions.FileURLRetrievalError) as error:
-        return f"failed ({first_line(error)})"
+        parts = list(path.parent.glob("*.part")) if "byte range" in str(error) else []
+        for part in parts:  # the server cannot go on from it, so it would stop every later try too
+            part.unlink()
+        return _fetch(source, path, again=False) if parts and again else f"failed ({first_line(error)})"
     return ""
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 from collections.abc import Iterator
@@ -10,16 +11,25 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from clip_patch.errors import InputError, first_line
+from clip_patch.errors import InputError, first_line, refuse_lfs_pointer
 
 MAX_PIXELS = 170_000_000  # just under where Pillow itself gives up
 MAX_ASPECT_RATIO = 500  # resizing the short side enlarges the long one in proportion
 # Pillow opens more, but some of its other decoders start external programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF")
 # A file with one of these endings is meant as an image, so failing to read it is reported.
 SUFFIXES = set(".jpg .jpeg .jpe .jfif .png .webp .bmp .gif .tif .tiff .ppm .pgm .avif .jp2 .heic .heif".split())
 STRAYS = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"}
+DOUBT = "m3pl_doubt"  # in a decoded image's `info`: why it may not look as it was meant to
+OVERSHOOT = 1.2  # filters leave floats a little outside their range
+_TIFF_BITS, _TIFF_GREATEST_VALUE = 258, 281
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1")
 
+Image.init()
+with contextlib.suppress(ImportError):  # the extra `heic`
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is checked instead
 
 
@@ -34,23 +44,56 @@ def read_image(path: str | Path, *, upright: bool) -> Image.Image:
             return as_viewed(image) if upright else image.convert("RGB")
     except Image.DecompressionBombError:
         reason = f"it is over the limit of {MAX_PIXELS:,} pixels"
+    except MemoryError:
+        reason = "there is not enough memory for it; make it smaller"
     except UnidentifiedImageError:
-        reason = "it is damaged, or not JPEG, PNG, WebP, BMP, GIF, TIFF or AVIF"
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        refuse_lfs_pointer(Path(path))
+        reason = "it is damaged, or not JPEG, PNG, WebP, BMP, GIF, TIFF, AVIF or HEIC"
+        with open(path, "rb") as file:
+            if file.read(12)[4:] in _HEIC_BRANDS and "HEIF" not in Image.OPEN:
+                reason = "it is HEIC, which needs: pip install pillow-heif"
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         reason = getattr(error, "strerror", None) or first_line(error)
     raise InputError(f"Cannot read the image {path}: {reason}.")
 
 
 def as_viewed(image: Image.Image) -> Image.Image:
-    """RGB, turned as EXIF says, with 16 bits scaled down and transparency on white."""
-    image = ImageOps.exif_transpose(image)
+    """RGB, turned as EXIF says, with more than 8 bits scaled down and transparency on white."""
+    stated_white = _stated_white(image)
+    image, doubt = ImageOps.exif_transpose(image), ""
     if image.mode.startswith("I") or image.mode == "F":
-        values = np.asarray(image, np.float32)
-        white = 65535 if ";16" in image.mode or values.max() > 255 else 1 if values.max() <= 1 else 255
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+        image, doubt = _in_eight_bits(image, stated_white)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    image.info[DOUBT] = doubt
+    return image
+
+
+def _stated_white(image: Image.Image) -> int:
+    """A TIFF can say how many of its bits it uses."""
+    tags = getattr(image, "tag_v2", {})
+    (greatest, *_), (bits, *_) = tags.get(_TIFF_GREATEST_VALUE, (0,)), tags.get(_TIFF_BITS, (0,))
+    return int(greatest if greatest in (1023, 4095, 16383) else 4095 if bits == 12 else 0)
+
+
+def _in_eight_bits(image: Image.Image, stated_white: int) -> tuple[Image.Image, str]:
+    """Floats and 32-bit numbers state no range. It is judged without the extreme pixels, which may be stray."""
+    values = np.asarray(image, np.float32)
+    finite = values[np.isfinite(values)]
+    low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (0, 0)
+    whites = (65535,) if ";16" in image.mode else (1, 255, 65535)
+    white = stated_white or next((each for each in whites if high <= OVERSHOOT * each), whites[-1])
+    doubt = ""
+    if low < (1 - OVERSHOOT) * white or high > OVERSHOOT * white:
+        doubt = f"have values outside 0 to {white:,}, which are cut off. Scale them into that range"
+    elif finite.size and 0 < finite.max() < white / 4:
+        doubt = (
+            f"use little of the range 0 to {white:,}, as 12 bits in a 16-bit file do, and so are nearly black. "
+            "Scale them to fill it, or save them with 8 bits"
+        )
+    scaled = np.nan_to_num(values.clip(0, white)) * (255 / white)
+    return Image.fromarray(scaled.round().astype(np.uint8)), doubt
 
 
 def image_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -86,5 +129,4 @@ def is_image(path: Path) -> bool:
 def _open(path: str | Path) -> Image.Image:
     if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would wait for ever
         raise ValueError("it is not a regular file")
-    Image.init()
     return Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN])

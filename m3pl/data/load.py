@@ -13,8 +13,8 @@ from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
 from m3pl.data import sampling
-from m3pl.data.dataset import DATASETS, Dataset, Splits
-from m3pl.data.own import read_own_images, take_images_in_memory
+from m3pl.data.dataset import DATASETS, Dataset, OwnLayout, Splits
+from m3pl.data.own import own_root, read_own_images, take_images_in_memory
 from m3pl.data.unlabelled import with_unlabelled, without_seen
 from m3pl.support.logs import listing, say, warn
 
@@ -26,15 +26,20 @@ def dataset_name(cfg: CfgNode) -> str:
 
 
 def load_data(
-    cfg: CfgNode, *, trains: bool, seen: Iterable[str] = (), in_memory: Sequence[tuple[Image.Image, str]] = ()
+    cfg: CfgNode,
+    *,
+    trains: bool,
+    seen: Iterable[str] = (),
+    earlier: OwnLayout | None = None,
+    in_memory: Sequence[tuple[Image.Image, str]] = (),
 ) -> Splits:
-    """``seen`` are the fingerprints in a checkpoint that the run starts from or evaluates."""
+    """``seen`` and ``earlier`` are from a checkpoint that the run starts from or evaluates."""
     settings, dataset = cfg.DATASET, None
     root = settings.ROOT or os.environ.get("DATA", "")
     if in_memory:
-        data = take_images_in_memory(in_memory, settings)
+        data = take_images_in_memory(in_memory, settings, earlier)
     elif settings.PATH:
-        data = read_own_images(settings)
+        data = read_own_images(settings, earlier)
     elif settings.NAME:
         dataset = DATASETS.get(settings.NAME)(root)
         data = replace(dataset.read(), template=dataset.template, ensemble_template=dataset.ensemble_template)
@@ -42,6 +47,8 @@ def load_data(
         raise InputError("No data was named. Pass --data FOLDER, or --dataset-config-file configs/datasets/NAME.yaml")
 
     whole = data
+    if dataset is not None and not len(data.test) and not (trains and cfg.TEST.NO_TEST):
+        raise dataset.incomplete(f"it has no test images, which belong in {dataset.test_place}")
     if len(data.train):
         data = _few_shot(data, dataset, cfg, trains=trains)
     if settings.TEST_SHOTS:  # of the whole part: the few-shot draw cuts val differently for each seed
@@ -65,6 +72,12 @@ def load_data(
     return data
 
 
+def image_root(cfg: CfgNode) -> Path:
+    if cfg.DATASET.PATH or not cfg.DATASET.NAME:
+        return own_root(cfg.DATASET)
+    return DATASETS.get(cfg.DATASET.NAME)(cfg.DATASET.ROOT or os.environ.get("DATA", "")).image_root
+
+
 def missing_files(root: Path, paths: list[str]) -> list[str]:
     return [path for path in paths if not os.path.isfile(os.path.join(root, path))]
 
@@ -72,13 +85,22 @@ def missing_files(root: Path, paths: list[str]) -> list[str]:
 def _few_shot(data: Splits, dataset: Dataset | None, cfg: CfgNode, *, trains: bool) -> Splits:
     shots = cfg.DATASET.NUM_SHOTS
     if cfg.DATASET.SHOTS_FILE and trains:
-        return sampling.take_shots_file(data, Path(cfg.DATASET.SHOTS_FILE))
+        listed = sampling.take_shots_file(data, Path(cfg.DATASET.SHOTS_FILE))
+        most = int(np.bincount(listed.train.labels).max())
+        return replace(listed, shots=most, pool=data if _is_seeds_draw(listed, data, most, cfg.SEED) else None)
     if shots < 1:
         return data
     if dataset and (cache := dataset.directory / f"split_fewshot/shot_{shots}-seed_{cfg.SEED}.pkl").exists():
         say(f"Taking the few-shot draw from {cache}")
-        return sampling.take_lineage_cache(data, cache)
-    return sampling.draw_shots(data, shots, cfg.SEED, samples_val=dataset is None or dataset.samples_val)
+        return replace(sampling.take_lineage_cache(data, cache), pool=data)
+    drawn = sampling.draw_shots(data, shots, cfg.SEED, samples_val=dataset is None or dataset.samples_val)
+    return replace(drawn, pool=data)
+
+
+def _is_seeds_draw(listed: Splits, data: Splits, shots: int, seed: int) -> bool:
+    """For the classes that it covers."""
+    drawn = sampling.draw_shots(data, shots, seed, samples_val=False).train
+    return set(drawn.take(np.flatnonzero(np.isin(drawn.labels, listed.train.labels))).paths) == set(listed.train.paths)
 
 
 def _check_usable(data: Splits, cfg: CfgNode, *, trains: bool) -> None:

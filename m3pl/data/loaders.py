@@ -18,11 +18,13 @@ from yacs.config import CfgNode
 from clip_patch.errors import InputError
 from m3pl.data.dataset import Images, Splits
 from m3pl.data.transforms import Transform, evaluation_transform, train_transform
+from m3pl.support.memory import free_memory
 from m3pl.support.processes import Processes
 from m3pl.support.seeds import AUGMENTATION, SHUFFLING, UNLABELLED, derived_seed
 
 Batch = dict[str, Any]
 DECODED_SHARE_OF_MEMORY = 0.25
+CAN_FORK = sys.platform == "linux"
 FEWEST_BATCHES_FOR_WORKERS = 8  # starting workers costs more than a few batches
 
 
@@ -54,10 +56,6 @@ class _Reader(torch_data.Dataset[Batch | InputError]):
                     return error  # raised in a worker, it would arrive wrapped in a traceback
         return {"img": pixels, "label": torch.from_numpy(self.images.labels[rows]), "index": torch.tensor(rows)}
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Forked workers share the decoded images; spawned ones would each copy them.
-        return self.__dict__ | {"decoded": []}
-
 
 def _batches(
     reader: _Reader, requests: Iterable[Any], count: int, cfg: CfgNode, device: torch.device
@@ -70,7 +68,7 @@ def _batches(
         sampler=requests,
         num_workers=workers,
         pin_memory=device.type == "cuda",
-        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+        multiprocessing_context="fork" if workers and CAN_FORK else None,
         generator=torch.Generator(),
     )
     for batch in loader:
@@ -114,8 +112,9 @@ class TrainLoader:
         return [batch.tolist() for batch in rows.split(self._batch_size)[: len(self)]]
 
     def _decode_once(self) -> None:
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 8 << 30
-        budget = min(memory * DECODED_SHARE_OF_MEMORY / self._reader.processes.size, 16 << 30)
+        if self._cfg.DATALOADER.NUM_WORKERS and not CAN_FORK:  # spawned workers would never receive them
+            return
+        budget = min(free_memory() * DECODED_SHARE_OF_MEMORY / self._reader.processes.size, 16 << 30)
         with ThreadPoolExecutor(self._cfg.DATALOADER.NUM_WORKERS or 1) as pool:
             for rows in torch.arange(len(self._reader.images)).split(32):
                 decoded = list(pool.map(self._reader.decode, rows.tolist()))

@@ -1,8 +1,7 @@
-"""A user's own images: class folders, train/val/test folders of class folders, or a table."""
+"""A user's own images, from a folder, a table or memory: their classes, and their split."""
 
 from __future__ import annotations
 
-import hashlib
 import os
 import random
 import unicodedata
@@ -17,73 +16,111 @@ from PIL import Image
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from clip_patch.weights.files import file_digest
-from m3pl.data.dataset import PARTS, Images, Splits
-from m3pl.data.images import as_viewed, image_files, is_image, is_stray, read_image
-from m3pl.data.listing import subfolders
-from m3pl.data.tables import PART_NAMES, Row, read_image_table, read_name_map
+from m3pl.data.dataset import PARTS, Images, OwnLayout, Splits
+from m3pl.data.fingerprints import digest, file_fingerprint, pixel_fingerprint
+from m3pl.data.folders import read_folder
+from m3pl.data.images import DOUBT, as_viewed, read_image
+from m3pl.data.names import read_name_map
+from m3pl.data.rows import PART_NAMES, Row
+from m3pl.data.tables import read_image_table
 from m3pl.support.logs import listing, progress, say, warn
 
 MAX_CLASSES = 100_000
 MOST_LISTED = 200
 
 
-def read_own_images(settings: CfgNode) -> Splits:
-    """``settings`` is the DATASET node."""
+def own_root(settings: CfgNode) -> Path:
+    """Where the images' paths start from. ``settings`` is the DATASET node."""
     path = Path(settings.PATH)
+    return path if path.is_dir() else Path(settings.IMAGE_FOLDER or path.parent)
+
+
+def read_own_images(settings: CfgNode, earlier: OwnLayout | None = None) -> Splits:
+    """``earlier`` is what a saved model was trained with."""
+    path, root = Path(settings.PATH), own_root(settings)
+    named = {"path": settings.PATH_COLUMN, "label": settings.LABEL_COLUMN, "split": settings.SPLIT_COLUMN}
     if not path.exists():
-        raise InputError(f"--data {path} does not exist. Give a folder with one subfolder a class, or a CSV file.")
-    root, rows = (path, _folder_rows(path)) if path.is_dir() else (path.parent, read_image_table(path))
-    classnames = _class_names(rows, settings, str(path))
-    return _split(root, rows, classnames, _readable(root, rows, skip=settings.SKIP_UNREADABLE), settings)
+        raise InputError(f"--data {path} does not exist. Give a folder with one subfolder a class, or a table.")
+    if settings.IMAGE_FOLDER and (path.is_dir() or not root.is_dir()):
+        raise InputError("--image-folder goes with a table as --data, and must be the folder of that table's images.")
+    rows = _in_one_spelling(read_folder(path, named) if path.is_dir() else read_image_table(path, named, root))
+    _check_class_count(rows, str(path))
+    if not path.is_dir() and not any(row.part for row in rows):
+        _warn_of_part_folders(rows, path)
+    return _split(root, rows, _readable(root, rows, skip=settings.SKIP_UNREADABLE), settings, earlier)
 
 
-def take_images_in_memory(labelled: Sequence[tuple[Image.Image, str]], settings: CfgNode) -> Splits:
-    """Each image's path is made from its content, so that resuming and caches notice another image."""
-    pictures, rows, digests = {}, [], {}
+def take_images_in_memory(
+    labelled: Sequence[tuple[Image.Image, str]], settings: CfgNode, earlier: OwnLayout | None = None
+) -> Splits:
+    """Each image's path is made from its content, so that caches notice another image."""
+    pictures, rows, marks = {}, [], {}
     for number, item in enumerate(labelled):
-        if not (
-            isinstance(item, tuple | list)
-            and len(item) == 2
-            and isinstance(item[0], Image.Image)
-            and isinstance(item[1], str)
-        ):
+        is_pair = isinstance(item, tuple | list) and len(item) == 2
+        if not (is_pair and isinstance(item[0], Image.Image) and isinstance(item[1], str)):
             raise InputError(
                 f"Images in memory must be pairs of a PIL image and a class name, and item {number} is not."
             )
         picture = as_viewed(item[0])
-        digest = hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).hexdigest()
-        path = f"{number}-{digest[:16]}"
-        pictures[path], digests[path] = picture, digest
+        mark = pixel_fingerprint(picture)
+        path = f"{number}-{mark}"
+        pictures[path], marks[path] = picture, mark
         rows.append(Row(path, item[1], ""))
-    classnames = _class_names(rows, settings, "The list of images")
-    return replace(_split(Path(), rows, classnames, digests, settings), in_memory=pictures)
+    _warn_of_doubts({f"item {number}": picture.info[DOUBT] for number, picture in enumerate(pictures.values())})
+    rows = _in_one_spelling(rows)
+    _check_class_count(rows, "The list of images")
+    return replace(_split(Path(), rows, marks, settings, earlier), in_memory=pictures)
 
 
-def _class_names(rows: Sequence[Row], settings: CfgNode, path: str) -> tuple[str, ...]:
-    labels = sorted({row.label for row in rows})
-    if not 2 <= len(labels) <= MAX_CLASSES:
+def _in_one_spelling(rows: Sequence[Row]) -> list[Row]:
+    """macOS writes an accent as a letter of its own, and other systems do not."""
+    spelling = {unicodedata.normalize("NFC", label): label for label in sorted({row.label for row in rows})}
+    return [row._replace(label=spelling[unicodedata.normalize("NFC", row.label)]) for row in rows]
+
+
+def _check_class_count(rows: Sequence[Row], source: str) -> None:
+    if not 2 <= (count := len({row.label for row in rows})) <= MAX_CLASSES:
         raise InputError(
-            f"{path} has images of {len(labels):,} classes, and must have 2 to {MAX_CLASSES:,}. "
+            f"{source} has images of {count:,} classes, and must have 2 to {MAX_CLASSES:,}. "
             "Give the folder whose subfolders are the classes, or a table with a label column."
         )
-    names = read_name_map(Path(settings.CLASSNAMES), set(labels)) if settings.CLASSNAMES else {}
-    classnames = tuple(unicodedata.normalize("NFC", names.get(label, label)) for label in labels)
-    check_class_names(classnames)
-    if not any(letter.isalpha() for name in classnames for letter in name):
+
+
+def _warn_of_part_folders(rows: Sequence[Row], table: Path) -> None:
+    folders = {name for row in rows for name in row.path.split("/")[:-1] if name != row.label}
+    parts = [{PART_NAMES.get(name.lower()) for name in row.path.split("/") if name in folders} - {None} for row in rows]
+    if all(parts) and len(set(map(frozenset, parts))) > 1:
+        warn(
+            f"The images of {table} lie in part folders, and are split afresh. To keep those parts, add a split column."
+        )
+
+
+def _class_names(rows: Sequence[Row], settings: CfgNode, earlier: OwnLayout | None) -> dict[str, str]:
+    """By label, in the classes' order: sorted, or as a saved model has these same classes."""
+    labels, saved = sorted({row.label for row in rows}), earlier.names if earlier else {}
+    given = saved if saved.keys() >= set(labels) else {}
+    given = read_name_map(Path(settings.CLASSNAMES), set(labels)) if settings.CLASSNAMES else given
+    names = {label: unicodedata.normalize("NFC", given.get(label, label)) for label in labels}
+    check_class_names(list(names.values()))
+    if not any(letter.isalpha() for name in names.values() for letter in name):
         warn("The class names hold no words, and CLIP reads them. Give readable ones with --classnames FILE.")
-    return classnames
+    if set(names.values()) == set(saved.values()):
+        label_of = {name: label for label, name in names.items()}
+        return {label_of[name]: name for name in saved.values()}
+    return names
 
 
-def _split(
-    root: Path, rows: Sequence[Row], classnames: tuple[str, ...], digests: dict[str, str], settings: CfgNode
-) -> Splits:
-    labels = sorted({row.label for row in rows})
+def _split(root: Path, rows: list[Row], marks: dict[str, str], settings: CfgNode, earlier: OwnLayout | None) -> Splits:
+    """``marks`` are the fingerprints of the images that can be read."""
     # Sorted, so that the order of a table's lines changes neither the split nor the shots.
-    rows = _with_parts(sorted(row for row in rows if row.path in digests), settings)
-    _check_parts(rows, digests)
+    readable = sorted(row for row in rows if row.path in marks)
+    is_given = any(row.part in ("val", "test") for row in readable)
+    kept = [] if is_given or earlier is None else _in_earlier_parts(readable, marks, earlier)
+    names = _class_names(kept or rows, settings, earlier)
+    rows = kept or _with_parts(readable, settings)
+    _check_parts(rows, marks)
     groups = sorted({row.group for row in rows} - {""})
-    label_of, group_of = ({name: index for index, name in enumerate(names)} for names in (labels, groups))
+    label_of, group_of = ({name: index for index, name in enumerate(each)} for each in (names, groups))
 
     def images(part: str) -> Images:
         own = [row for row in rows if row.part == part]
@@ -91,7 +128,41 @@ def _split(
         return replace(listed, groups=np.array([group_of[row.group] for row in own], np.int64)) if groups else listed
 
     train, val, test = map(images, PARTS)
-    return Splits(root, classnames, train, val, test, upright=True, groupnames=tuple(groups), is_own=True)
+    parts = {} if is_given else {part: [marks[row.path] for row in rows if row.part == part] for part in PARTS}
+    layout = OwnLayout(names, parts, digest(sorted(f"{marks[row.path]} {names[row.label]}" for row in rows)))
+    data = Splits(root, tuple(names.values()), train, val, test, upright=True, groupnames=tuple(groups), is_own=True)
+    return replace(data, layout=layout, fingerprints=marks)
+
+
+def _in_earlier_parts(rows: Sequence[Row], marks: dict[str, str], earlier: OwnLayout) -> list[Row]:
+    """The rows in the split that a saved model had; none if these are mostly other images."""
+    places, present = defaultdict(list), {marks[row.path] for row in rows}
+    for part, listed in earlier.parts.items():
+        for mark in listed:
+            places[mark].append(part)
+    if not places or 2 * len(present & places.keys()) < len(places):
+        return []
+    kept, added = [], []
+    for row in rows:
+        if places[marks[row.path]]:
+            kept.append(row._replace(part=places[marks[row.path]].pop(0)))
+        else:
+            added.append(row.path)
+    say("Keeping the split that the model was trained with")
+    if added:
+        warn(
+            f"{len(added):,} images are new or changed since training, and are left out: {listing(added, 3)}. "
+            "To test on them, give them alone to --data, with DATASET.TEST_PERCENT 1."
+        )
+    if lost := sum(part != "train" for parts in places.values() for part in parts):
+        warn(f"{lost:,} of the images that were held out from training are no longer there.")
+    return kept
+
+
+def _warn_of_doubts(doubts: dict[str, str]) -> None:
+    for doubt in sorted(set(doubts.values()) - {""}):
+        names = [name for name, own in doubts.items() if own == doubt]
+        warn(f"{len(names):,} images {doubt}: {listing(names, 3)}")
 
 
 def check_class_names(names: Sequence[str]) -> None:
@@ -106,38 +177,18 @@ def check_class_names(names: Sequence[str]) -> None:
         seen[plain] = name
 
 
-def _folder_rows(root: Path) -> list[Row]:
-    folders = subfolders(root)
-    parts = {name: PART_NAMES[name.lower()] for name in folders if name.lower() in PART_NAMES}
-    parts = {name: part for name, part in parts.items() if part == "train" or subfolders(root / name)}
-    if parts and (others := [name for name in folders if name not in parts]):
-        warn(f"{root} is read as {listing(parts)} folders, so {listing(others)} are left out.")
-    rows = []
-    for name, part in (parts or {"": ""}).items():
-        folder = root / name
-        if loose := [
-            file.name for file in folder.iterdir() if not is_stray(file.name) and file.is_file() and is_image(file)
-        ]:
-            warn(f"Images in {folder} lie in no class folder, and are left out: {listing(sorted(loose))}")
-        for label in subfolders(folder):
-            found = [Row(file.relative_to(root).as_posix(), label, part) for file in image_files(folder / label)]
-            if not found:
-                warn(f"{folder / label} holds no images, and is left out.")
-            rows += found
-    return rows
-
-
 def _readable(root: Path, rows: Sequence[Row], *, skip: bool) -> dict[str, str]:
-    """Decode every image once, before any training. Returns the digests of those that can be read."""
+    """Decode every image once, before any training. Returns the fingerprints of those that can be read."""
 
     def examine(path: str) -> str | InputError:
         try:
-            read_image(root / path, upright=True)
+            doubts[path] = read_image(root / path, upright=True).info[DOUBT]
         except InputError as error:
             return error
-        return file_digest(root / path)
+        return file_fingerprint(root / path)
 
     paths = list(dict.fromkeys(row.path for row in rows))
+    doubts = dict.fromkeys(paths, "")
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
         outcomes = dict(zip(paths, progress(pool.map(examine, paths), "Checking images", len(paths)), strict=True))
@@ -152,6 +203,7 @@ def _readable(root: Path, rows: Sequence[Row], *, skip: bool) -> dict[str, str]:
                 f"Mend them, or pass --skip-unreadable.{listed}"
             )
         warn(f"Skipping {len(faults):,} unreadable images.{listed}")
+    _warn_of_doubts(doubts)
     return {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, str)}
 
 
@@ -183,7 +235,7 @@ def _with_parts(rows: list[Row], settings: CfgNode) -> list[Row]:
     return sorted(assigned)
 
 
-def _check_parts(rows: Sequence[Row], digests: dict[str, str]) -> None:
+def _check_parts(rows: Sequence[Row], marks: dict[str, str]) -> None:
     labels = {part: {row.label for row in rows if row.part == part} for part in PARTS}
     if labels["train"] and (unseen := sorted((labels["test"] | labels["val"]) - labels["train"])):
         raise InputError(
@@ -194,11 +246,14 @@ def _check_parts(rows: Sequence[Row], digests: dict[str, str]) -> None:
         warn(f"These classes have no test image, so accuracy says nothing of them: {listing(untested)}")
     copies = defaultdict(list)
     for row in rows:
-        copies[digests[row.path]].append(row)
+        copies[marks[row.path]].append(row)
     repeated = [group for group in copies.values() if len(group) > 1]
     faults = {
         "The same image is in train and in test or val, which inflates accuracy": [
             group for group in repeated if {row.part for row in group} > {"train"}
+        ],
+        "The same image is in val and in test, so what is chosen on val is flattered": [
+            group for group in repeated if {row.part for row in group} == {"val", "test"}
         ],
         "The same image has several labels": [group for group in repeated if len({row.label for row in group}) > 1],
     }

@@ -8,6 +8,7 @@ import tarfile
 import zipfile
 import zlib
 from pathlib import Path
+from typing import IO, cast
 
 from filelock import FileLock, Timeout
 
@@ -72,7 +73,9 @@ def unpack(archive: Path, folder: Path) -> None:
             for member in progress(tarred, f"Unpacking {archive.name}"):
                 check_inside(member.name)
                 if member.isfile():
-                    tarred.extract(member, folder, set_attrs=False, filter="data")
+                    (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+                    with (folder / member.name).open("wb") as file:
+                        shutil.copyfileobj(cast(IO[bytes], tarred.extractfile(member)), file)
             # tarfile stops in silence where a cut falls on a header; a whole archive ends in a zero block.
             assert tarred.fileobj is not None
             tarred.fileobj.seek(tarred.offset)
@@ -132,9 +135,9 @@ def _find(content: Path, name: str, archive: Path) -> Path:
     """Mirrors wrap the same folder in different parents, and sometimes in a parent of the same name."""
     level = [content]
     for _ in range(SEARCH_DEPTH):
-        for found in (folder / name for folder in level if (folder / name).exists()):
-            while found.is_dir() and os.listdir(found) == [name]:
-                found = found / name
+        for found in (folder / each for folder in level for each in name.split("|") if (folder / each).exists()):
+            while found.is_dir() and os.listdir(found) == [found.name]:
+                found = found / found.name
             return found
         level = [
             child

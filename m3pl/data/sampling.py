@@ -59,7 +59,8 @@ def subsample_classes(data: Splits, subset: str) -> Splits:
         return replace(kept, labels=kept.labels - first)
 
     train, val, test = (keep(data.part(name)) for name in PARTS)
-    return replace(data, classnames=data.classnames[first:stop], train=train, val=val, test=test)
+    pool = data.pool and subsample_classes(data.pool, subset)
+    return replace(data, classnames=data.classnames[first:stop], train=train, val=val, test=test, pool=pool)
 
 
 def shots_of(data: Splits) -> dict[str, list[list[Any]]]:

@@ -28,6 +28,10 @@ class SplitFileDataset(Dataset):
     def split_file(self) -> Path:
         return self.directory / f"split_zhou_{type(self).__name__}.json"
 
+    @property
+    def test_place(self) -> Path:
+        return self.split_file
+
     def read(self) -> Splits:
         # Without the file the lineage draws a split of its own, whose results compare with nobody's.
         entries = read_entries(self.needed(self.split_file), "split file", PARTS)

@@ -11,6 +11,7 @@ from torchvision import transforms as T
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError, unknown_name
+from m3pl.support.devices import sent_to
 
 Transform = Callable[[Image.Image], Tensor]
 
@@ -24,8 +25,8 @@ DASSL_ONLY = (
 )  # fmt: skip
 
 
-def check_transforms(names: tuple[str, ...], *, builtin: bool) -> None:
-    for name in names:
+def check_transforms(settings: CfgNode, *, builtin: bool) -> None:
+    for name in settings.TRANSFORMS:
         if name not in BUILT_IN + DASSL_ONLY:
             raise unknown_name("transform", name, BUILT_IN + DASSL_ONLY)
         if builtin and name in DASSL_ONLY:
@@ -37,13 +38,15 @@ def train_transform(settings: CfgNode) -> Transform:
     size, mode = tuple(settings.SIZE), T.InterpolationMode(settings.INTERPOLATION)
     jitter = settings.COLORJITTER_B, settings.COLORJITTER_C, settings.COLORJITTER_S, settings.COLORJITTER_H
     builders = {
-        "random_crop": lambda: T.RandomCrop(size, padding=settings.CROP_PADDING),
+        "random_crop": lambda: T.RandomCrop(size, padding=settings.CROP_PADDING, pad_if_needed=True),
         "random_resized_crop": lambda: T.RandomResizedCrop(size, settings.RRCROP_SCALE, interpolation=mode),
         "random_flip": T.RandomHorizontalFlip,
         "colorjitter": lambda: T.ColorJitter(*jitter),
         "randomgrayscale": lambda: T.RandomGrayscale(settings.RGS_P),
         "gaussian_blur": lambda: T.RandomApply([T.GaussianBlur(settings.GB_K)], settings.GB_P),
     }
+    if "gaussian_blur" in settings.TRANSFORMS and 2 * min(size) <= settings.GB_K:
+        raise InputError(f"INPUT.GB_K must be below {2 * min(size)}, twice the image's side, but is {settings.GB_K}.")
     try:
         steps = [build() for name, build in builders.items() if name in settings.TRANSFORMS]
     except ValueError as error:
@@ -75,5 +78,5 @@ class Normalise(nn.Module):
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        images = images.to(self.mean.device, non_blocking=True)
+        images = sent_to(images, self.mean.device)
         return (images / 255 - self.mean) / self.std if images.dtype == torch.uint8 else images

@@ -11,8 +11,8 @@ from pathlib import Path
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from clip_patch.weights.files import file_digest
 from m3pl.data.dataset import Images, Splits, dataset_by_config
+from m3pl.data.fingerprints import file_fingerprint, fingerprints
 from m3pl.data.images import image_files, read_image
 from m3pl.support.logs import say, warn
 
@@ -40,7 +40,7 @@ def with_unlabelled(data: Splits, settings: CfgNode, root: str) -> Splits:
     if settings.UNLABELLED_OVERLAP:
         warn("DATASET.UNLABELLED_OVERLAP lets training see test images. The results are marked as transductive.")
         return replace(data, unlabelled=drawn)
-    return replace(data, unlabelled=drawn, seen=data.seen | {_fingerprint(folder / path) for path in paths})
+    return replace(data, unlabelled=drawn, seen=data.seen | set(fingerprints(drawn, paths)))
 
 
 def without_seen(data: Splits, part: str) -> Splits:
@@ -65,8 +65,4 @@ def without_seen(data: Splits, part: str) -> Splits:
 
 
 def _is_seen(path: Path, sizes: Collection[str], seen: Collection[str]) -> bool:
-    return f"{path.stat().st_size:x}" in sizes and _fingerprint(path) in seen  # most files need no reading
-
-
-def _fingerprint(path: Path) -> str:
-    return f"{path.stat().st_size:x}-{file_digest(path)[:12]}"
+    return f"{path.stat().st_size:x}" in sizes and file_fingerprint(path) in seen  # most files need no reading

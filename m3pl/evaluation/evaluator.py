@@ -60,8 +60,11 @@ class Evaluator:
     def frozen_features(self, part: str) -> Features:
         batches = (batch for some in self.processes.collect(self._frozen(part)) for batch in some)
         rows_of, features_of = zip(*batches, strict=True)
-        features, labels = torch.cat(features_of), torch.from_numpy(self.data.part(part).labels)
-        return Features(features[torch.cat(rows_of).argsort()].to(self.clip.device), labels.to(self.clip.device))
+        images, device = self.data.part(part), self.clip.device
+        features = torch.cat(features_of)[torch.cat(rows_of).argsort()]
+        found = Features(features.to(device), torch.from_numpy(images.labels).to(device))
+        found.groups = None if images.groups is None else torch.from_numpy(images.groups).to(device)
+        return found
 
     def batches(
         self, predictor: Predictor, part: str, loader: Iterable[Batch] | None = None

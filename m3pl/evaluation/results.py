@@ -19,6 +19,8 @@ from m3pl.evaluation.scores import HEADLINE, Scores
 from m3pl.evaluation.statistics import sampling_error
 from m3pl.methods.registry import own_keys
 from m3pl.runs.files import CONFUSION_FILE, PREDICTIONS_FILE, RESULTS_FILE, RESULTS_FORMAT_VERSION
+from m3pl.runs.history import History
+from m3pl.runs.identity import evaluation_settings, leaks, tested_on
 from m3pl.support.devices import choose_device, peak_memory_mb
 from m3pl.support.installation import VERSION
 from m3pl.support.logs import say
@@ -77,7 +79,13 @@ def print_comparison(scores: Scores, zero_shot: Scores, data: Splits, trainer: s
 
 
 def write_results(
-    scores: Scores, data: Splits, cfg: CfgNode, *, training: Flat | None, digest: str | None, **extra: Any
+    scores: Scores,
+    data: Splits,
+    cfg: CfgNode,
+    training: Flat | None,
+    history: History | None,
+    digest: str | None,
+    **extra: Any,
 ) -> None:
     """``training`` is the config that the model was trained with, if that was in another run."""
     folder, split, names = Path(cfg.OUTPUT_DIR), cfg.TEST.SPLIT, data.classnames
@@ -108,6 +116,7 @@ def write_results(
         "transductive": bool(training.get("DATASET.UNLABELLED_OVERLAP")),
         "adapted": any(training.get(key) for key in ADAPTING),
         "left_out": data.left_out,
+        **leaks(data, split, history),
         "trainer": cfg.TRAINER.NAME,
         "recipe": cfg.RECIPE,
         "protocol": _protocol(cfg, training, data),
@@ -115,14 +124,18 @@ def write_results(
         "data_path": cfg.DATASET.PATH,
         "classes": cfg.DATASET.SUBSAMPLE_CLASSES,
         "split": split,
-        "shots": training.get("DATASET.NUM_SHOTS", cfg.DATASET.NUM_SHOTS),
+        "shots": (history and history.shots) or training.get("DATASET.NUM_SHOTS", cfg.DATASET.NUM_SHOTS),
         "seed": cfg.SEED,
         "backbone": cfg.MODEL.BACKBONE.NAME,
         "backbone_sha256": digest,
+        "inputs": history and history.inputs,
+        "origin": history and history.origin,
+        "tested_on": tested_on(data, cfg),
         **extra,
         "peak_memory_mb": peak_memory_mb(choose_device(cfg.DEVICE, use_gpu=cfg.USE_CUDA)),
         "versions": {"m3pl": VERSION, "torch": torch.__version__, "python": platform.python_version()},
         "settings": {key: value for key, value in training.items() if key not in INCIDENTAL and key != BACKBONE},
+        "evaluation_settings": evaluation_settings(cfg),
         "per_class": scores.per_class(names),
     }
     write_json(folder / RESULTS_FILE, results)  # last, because it marks the run as finished

@@ -19,12 +19,14 @@ from m3pl.config.protocols import BASE2NEW, GROUP_ROBUSTNESS, Protocol
 from m3pl.data.dataset import DATASETS, dataset_by_config
 from m3pl.methods import Recipe
 from m3pl.methods.registry import METHODS, MethodKind
-from m3pl.runs.files import CONFIG_FILE, ERROR_FILE, LOG_FILE, RESULTS_FILE
+from m3pl.runs.files import CONFIG_FILE, ERROR_FILE
+from m3pl.runs.folder import earlier_results, set_aside_if_damaged
 from m3pl.runs.layout import RunLocation
-from m3pl.runs.lineage_logs import final_accuracy
+from m3pl.runs.lineage_logs import final_accuracy, newest_log
 from m3pl.support.failures import EXPECTED, describe
 from m3pl.support.installation import CONFIGS
 from m3pl.support.logs import say
+from m3pl.support.processes import launched_size
 from m3pl.support.storage import write_atomically
 from m3pl.training.plan import Resources
 from m3pl.training.progress import Report
@@ -69,12 +71,12 @@ class Run:
 
     @property
     def has_result(self) -> bool:
-        return (self.folder / RESULTS_FILE).exists() or self._finished_by_the_lineage
+        return bool(earlier_results(self.folder)) or self._finished_by_the_lineage
 
     @property
     def _finished_by_the_lineage(self) -> bool:
         ours = (self.folder / CONFIG_FILE).exists()
-        return not ours and final_accuracy(self.folder / LOG_FILE, trained=self.model is None) is not None
+        return not ours and final_accuracy(newest_log(self.folder)) is not None
 
     def request(self) -> RunRequest:
         location, asked, kind = self.location, self.asked, method_kind(self.location.trainer)
@@ -110,6 +112,8 @@ class Run:
         if self._finished_by_the_lineage:
             say(f"Skipping {self.folder}, which has a result")
             return False
+        if launched_size() == 1:
+            set_aside_if_damaged(self.folder)
         result = train(self.request(), resources=resources, skip_finished=not again, on_report=on_report)
         (self.folder / ERROR_FILE).unlink(missing_ok=True)
         return not result.skipped

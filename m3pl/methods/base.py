@@ -29,11 +29,20 @@ _LINEAGE_DEPTHS = {
 }
 
 
-class Features(NamedTuple):
-    """The frozen backbone's unnormalised image features (N, E) without augmentation, and their labels (N,)."""
-
+class _Labelled(NamedTuple):
     features: Tensor
     labels: Tensor
+
+
+class Features(_Labelled):
+    """The frozen backbone's unnormalised image features (N, E) without augmentation, and their labels (N,)."""
+
+    groups: Tensor | None = None  # (N,), where the data has them. It is no field, so the pair still unpacks
+
+    def take(self, rows: Tensor) -> Features:
+        taken = Features(self.features[rows], self.labels[rows])
+        taken.groups = None if self.groups is None else self.groups[rows]
+        return taken
 
 
 class Passes(NamedTuple):
@@ -103,6 +112,7 @@ class Method(nn.Module):
 
     clip: Backbone
     wording: Wording | None = None
+    step_number = 0  # of the step that is being taken, from 0; for `draw`
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -5,23 +5,41 @@ from __future__ import annotations
 import torch
 from yacs.config import CfgNode
 
-from clip_patch.backbone import Backbone
+from clip_patch.backbone import Backbone, digest
 from clip_patch.errors import InputError
 from clip_patch.spec import ResNetSpec
-from clip_patch.weights.sources import find_weights
-from m3pl.config.defaults import flatten
+from clip_patch.weights.sources import POCKET, find_weights
+from clip_patch.weights.store import with_other_gelu
+from m3pl.config.defaults import BACKBONE, flatten
+from m3pl.config.layers import Layers
 from m3pl.methods.base import Method
-from m3pl.methods.registry import METHODS
+from m3pl.methods.registry import METHODS, MethodKind
 from m3pl.support.devices import choose_dtype
+from m3pl.support.installation import CONFIGS
 from m3pl.support.logs import warn
 
 
-def load_backbone(name: str, precision: str, device: torch.device, compiled: bool = False) -> Backbone:
+def load_backbone(
+    name: str, precision: str, device: torch.device, compiled: bool = False, sha256: str = ""
+) -> Backbone:
+    """``sha256`` is that of the backbone that a saved model needs."""
     weights = find_weights(name)
-    clip = Backbone(weights, choose_dtype(precision, device, weights.spec)).to(device)
+    dtype = choose_dtype(precision, device, weights.spec)
+    clip = Backbone(weights, dtype)
+    if sha256 not in ("", clip.digest) and digest(other := with_other_gelu(weights)) == sha256:
+        warn(f"The model was trained with {name} read as having {other.spec.text.activation}, so it is read so again.")
+        clip = Backbone(other, dtype)
+    clip.to(device)
     if compiled:
         clip.compile_blocks()
     return clip.seal()
+
+
+def use_own_recipe(layers: Layers, kind: MethodKind, name: str = "") -> None:
+    """Without --config-file: the method's pocket recipe for the pocket model, else its usual one."""
+    names = [POCKET] if layers.flat()[BACKBONE] == POCKET else []
+    files = [CONFIGS / kind.recipe_file(each) for each in (*names, name or kind.method.default_recipe)]
+    layers.use_recipe(next((file for file in files if file.exists()), CONFIGS / "trainers/default.yaml"))
 
 
 def build_method(cfg: CfgNode, clip: Backbone, class_count: int) -> Method:

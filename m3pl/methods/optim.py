@@ -51,16 +51,19 @@ def epoch_rate(settings: CfgNode, epoch: int) -> float:
     if epoch >= warmup and settings.WARMUP_RECOUNT:
         return float(settings.LR * _decay(settings, epoch - warmup))
     if epoch >= warmup:
-        return float(settings.LR * _decay(settings, epoch) / _decay(settings, warmup))
+        return float(settings.LR * _decay(settings, epoch, since=warmup))
     if settings.WARMUP_TYPE == "constant":
         return float(settings.WARMUP_CONS_LR)
     return float(settings.LR * epoch / warmup if epoch else settings.WARMUP_MIN_LR)
 
 
-def _decay(settings: CfgNode, epochs: int) -> float:
+def _decay(settings: CfgNode, epoch: int, since: int = 0) -> float:
+    """The rate at ``epoch``, as a share of that at ``since``."""
     if settings.LR_SCHEDULER == "cosine":
-        return (1 + math.cos(math.pi * epochs / settings.MAX_EPOCH)) / 2
+        now, then = (1 + math.cos(math.pi * each / settings.MAX_EPOCH) for each in (epoch, since))
+        return now / then
     if settings.LR_SCHEDULER == "multi_step":
-        return float(settings.GAMMA ** sum(0 <= milestone <= epochs for milestone in settings.STEPSIZE))
+        first = 0 if settings.WARMUP_RECOUNT else since + 1
+        return float(settings.GAMMA ** sum(first <= milestone <= epoch for milestone in settings.STEPSIZE))
     period = settings.STEPSIZE[-1] if settings.STEPSIZE and settings.STEPSIZE[-1] > 0 else settings.MAX_EPOCH
-    return float(settings.GAMMA ** (epochs // period))
+    return float(settings.GAMMA ** (epoch // period - since // period))

@@ -51,6 +51,10 @@ class MethodKind:
             schema |= {key: entry for key, entry in self._keys(objective).items() if key not in schema}
         return schema
 
+    @property
+    def former_values(self) -> Flat:
+        return {key: entry.formerly for key, entry in self.schema.items() if entry.formerly is not None}
+
     def keys_with(self, *roles: Role) -> list[str]:
         return [key for key, entry in self.schema.items() if entry.role in roles]
 
@@ -153,6 +157,12 @@ def whole_schema() -> Schema:
 
 def all_defaults() -> Flat:
     return defaults_of(whole_schema())
+
+
+def migrated(stored: Flat) -> Flat:
+    """A stored config, with what its run had for the settings that were added since."""
+    kind = METHODS.all().get(stored.get("TRAINER.NAME", ""))
+    return (kind.former_values if kind else {}) | stored
 
 
 def own_keys(cfg: CfgNode) -> Flat:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from m3pl.methods.wording import Classes
+from m3pl.support.devices import sent_to
 from m3pl.support.processes import Processes
 
 
@@ -68,10 +69,10 @@ class Step:
     ) -> None:
         """``labels`` are the whole batch's, on the CPU; ``images`` are this process's share of it."""
         self.host_labels = labels
-        self.labels = labels.to(images.device, non_blocking=True)
+        self.labels = sent_to(labels, images.device)
         self.classes = classes
         self.generator = generator  # gives the same draws in every process, and after resuming
-        self.drawn = drawn.to(images.device, non_blocking=True)  # by `Method.draw`
+        self.drawn = sent_to(drawn, images.device)  # by `Method.draw`
         self.branch: Any = branch  # by `Method.branch`
         self.batch_size = batch_size or len(labels)  # as configured; a tiny data set gives fewer
         self.scale = scale

@@ -10,7 +10,7 @@ from m3pl.config.protocols import ABLATION, CROSS_DATASET
 from m3pl.data.dataset import DATASETS
 from m3pl.experiments.ablation import Variant, variants
 from m3pl.reports.records import Record
-from m3pl.reports.tables import AVERAGE, RHO, Row, Table, protocol_tables
+from m3pl.reports.tables import AVERAGE, RHO, Row, Table, chosen_seeds, protocol_tables
 
 COLUMNS = ("Source", "Targets' average", RHO)
 
@@ -34,9 +34,7 @@ def all_tables(records: Sequence[Record], seeds: Sequence[int] = ()) -> list[Tab
 
 def _table(rows: Sequence[Variant], by_folder: dict[str, list[Record]], seeds: Sequence[int]) -> Table:
     table, baseline = Table(ABLATION, list(COLUMNS)), by_folder.get(rows[0].folder, [])
-    seeds = seeds or sorted(
-        {record.seed for found in by_folder.values() for record in found if record.seed is not None}
-    )
+    seeds = seeds or chosen_seeds([record for found in by_folder.values() for record in found])
     for variant in (variant for variant in rows if variant.folder in by_folder):
         for whole in protocol_tables(by_folder[variant.folder] + baseline * (variant is not rows[0]), seeds):
             table.notes += [f"{variant.label}: {note}" for note in whole.notes]

@@ -1,23 +1,30 @@
-"""Sort records into table entries, so that only runs with the same settings are ever averaged."""
+"""Sort records into table entries, so that only runs that differ in nothing but the seed are ever averaged."""
 
 from __future__ import annotations
 
+import os
 import statistics
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
 
+from m3pl.config.defaults import Flat
+from m3pl.config.parsing import read_yaml
 from m3pl.config.protocols import FEW_SHOT, Protocol
+from m3pl.config.settings import defaults_of
 from m3pl.data.dataset import DATASETS
 from m3pl.experiments.runs import published_recipe, suite_members
 from m3pl.methods import Recipe
-from m3pl.methods.registry import METHODS
+from m3pl.methods.registry import METHODS, whole_schema
 from m3pl.reports.records import Record
+from m3pl.support.installation import CONFIGS
+from m3pl.support.logs import listing
 
 # A seed has collapsed if it is hardly better than guessing, or has less than this share of the best seed's accuracy.
 COLLAPSED_TIMES_CHANCE, COLLAPSED_SHARE_OF_BEST = 1.2, 0.5
 TESTED_ON = "tested on"
+_TABLE_WIDE = ("backbone", "shots", "split", TESTED_ON)  # named in every row, once two rows differ in them
 
 
 def sample_name(test_shots: int) -> str:
@@ -35,22 +42,31 @@ class Figure:
         return cls(statistics.fmean(values), statistics.pstdev(values), len(values))
 
 
+Facts = dict[tuple[Hashable, ...], Flat]  # by where they must agree: the first of each key is one of the four below
+TRAITS, SETTINGS, ORIGIN, TEST = "traits", "settings", "origin", "test"
+
+
 @dataclass
 class Entry:
     """One method with one set of settings. Its recipe may differ between data sets only as published."""
 
     trainer: str
-    traits: dict[str, Any]  # what sets it apart, beside its settings
     records: list[Record] = field(default_factory=list)
-    settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # by recipe
+    facts: Facts = field(default_factory=dict)
+    departures: Flat = field(default_factory=dict)  # from its recipes, which must hold on every data set
+    shapes: set[Hashable] = field(default_factory=set)
     label: str = ""
 
-    def accepts(self, record: Record, traits: dict[str, Any], settings: dict[str, Any]) -> bool:
+    @property
+    def traits(self) -> Flat:
+        return self.facts[TRAITS,]
+
+    def accepts(self, facts: Facts, departures: Flat) -> bool:
         """What one side does not record, as a failed run or a bare log does not, is no difference."""
-        known = self.traits | self.settings.get(record.recipe, {})
-        return self.trainer == record.trainer and all(
-            known.get(key, value) == value for key, value in (traits | settings).items()
-        )
+        pairs = [(self.facts.get(scope, {}), values) for scope, values in facts.items()]
+        pairs += [(values, departures) for scope, values in self.facts.items() if scope[0] == SETTINGS]
+        pairs += [(values, self.departures) for scope, values in facts.items() if scope[0] == SETTINGS]
+        return not any(_differences(*pair) for pair in pairs)
 
     @property
     def transfers(self) -> bool:
@@ -58,6 +74,9 @@ class Entry:
         return kind is None or not kind.method.tied_to_classes(kind.method.defaults)
 
     def shares_test_with(self, other: Entry) -> bool:
+        tests = [(scope, values) for scope, values in self.facts.items() if scope[0] == TEST]
+        if any(_differences(values, other.facts.get(scope, {})) for scope, values in tests):
+            return False
         return not {"backbone", "weights", "split", TESTED_ON} & _differences(self.traits, other.traits).keys()
 
     def runs(self, dataset: str, kinds: Sequence[str], shots: int | None = None) -> list[Record]:
@@ -71,65 +90,114 @@ class Entry:
 
 
 def group(records: Sequence[Record], protocol: Protocol) -> list[Entry]:
-    entries: list[Entry] = []
-    for record in sorted(records, key=lambda record: (record.learns, record.accuracy is None)):
+    by_trainer: dict[str, list[Entry]] = defaultdict(list)
+    entry_of: dict[tuple[str, str], Entry] = {}
+    recipes = _RecipeValues()
+    # Those that record most come first, so that the others find their places.
+    for record in sorted(records, key=lambda record: (record.learns, record.accuracy is None, not record.trial)):
         published = _published(record, protocol)
-        is_published = published is not None and record.recipe == "/".join(
-            filter(None, (published.name, published.variant))
-        )
-        settings = dict(record.settings)
-        if published is not None:  # what the published recipe itself varies by data set
-            settings = {key: value for key, value in settings.items() if (key, value) not in published.options.items()}
-        traits = {
-            "recipe": "published" if is_published or not record.learns else record.recipe,
-            "backbone": record.backbone,
-            "shots": record.shots if record.learns and protocol is not FEW_SHOT else "",
-            "source": record.source if record.kind == "transfer" and record.learns else "",
-            "split": record.split if record.accuracy is not None else "",
-            TESTED_ON: "" if record.accuracy is None else sample_name(record.test_shots),
-        } | {key: settings.pop(key, "") for key in ("code", "weights", "trained on", "epoch")}
-        traits = {key: value for key, value in traits.items() if value != "" and (record.learns or key != "trained on")}
-        settings = (
-            settings
-            if record.learns
-            else {key: value for key, value in settings.items() if key.startswith(("INPUT.", "DATASET.", "TRAINER."))}
-        )
-        entry = next((entry for entry in entries if entry.accepts(record, traits, settings)), None)
-        if entry is None:
-            entries.append(entry := Entry(record.trainer, {}))
-        entry.records.append(record)
-        entry.traits |= traits
-        entry.settings.setdefault(record.recipe, {}).update(settings)
+        facts = _facts(record, protocol, published)
+        signature = record.trainer, repr(facts)
+        if signature not in entry_of:
+            # Other facts under the very same keys cannot agree, which spares comparing most entries.
+            shape = frozenset((scope, frozenset(values)) for scope, values in facts.items())
+            usual = recipes.of(record)
+            departures = {
+                key: value for key, value in facts[SETTINGS, record.recipe].items() if usual.get(key) != value
+            }
+            entries = by_trainer[record.trainer]
+            entry = next(
+                (each for each in entries if shape not in each.shapes and each.accepts(facts, departures)), None
+            )
+            if entry is None:
+                entries.append(entry := Entry(record.trainer))
+            for scope, values in facts.items():
+                entry.facts.setdefault(scope, {}).update(values)
+            entry.departures |= departures
+            entry.shapes.add(shape)
+            entry_of[signature] = entry
+        entry_of[signature].records.append(record)
+    entries = [entry for same in by_trainer.values() for entry in same]
     _label(entries)
     return sorted(entries, key=lambda entry: (entry.records[0].learns, entry.label.lower()))
+
+
+def _facts(record: Record, protocol: Protocol, published: Recipe | None) -> Facts:
+    is_published = published is not None and record.recipe == "/".join(
+        filter(None, (published.name, published.variant))
+    )
+    by_recipe = published.options if published else {}  # what the published recipe itself varies by data set
+    settings = {key: value for key, value in record.settings.items() if (key, value) not in by_recipe.items()}
+    traits = {
+        "recipe": "published" if is_published or not record.learns else record.recipe,
+        "backbone": Path(record.backbone).name if os.path.isabs(record.backbone) else record.backbone,
+        "shots": record.shots if record.learns and protocol is not FEW_SHOT else "",
+        "source": record.source if record.kind == "transfer" and record.learns else "",
+        "split": record.split if record.accuracy is not None else "",
+        TESTED_ON: "" if record.accuracy is None else sample_name(record.test_shots),
+    } | record.traits
+    if not record.learns:
+        settings = {key: value for key, value in settings.items() if key.startswith(("INPUT.", "DATASET.", "TRAINER."))}
+        traits["trained on"] = ""
+    trained_on = record.source if record.kind == "transfer" else record.dataset
+    is_drawn = record.split == "val" and not record.test_shots
+    return {
+        (TRAITS,): {key: value for key, value in traits.items() if value != ""},
+        (SETTINGS, record.recipe): dict(sorted(settings.items())),
+        (ORIGIN, trained_on, record.shots): record.origin if record.learns else {},
+        (TEST, record.dataset, record.kind, record.shots if is_drawn else 0): record.test,
+    }
+
+
+class _RecipeValues:
+    """What a record's recipe sets, over the defaults."""
+
+    def __init__(self) -> None:
+        self._schema, self._by_file = whole_schema(), dict[str, Flat]()
+
+    def of(self, record: Record) -> Flat:
+        kind = METHODS.all().get(record.trainer)
+        file = kind.recipe_file(record.recipe.partition("/")[0]) if kind else ""
+        if file not in self._by_file:
+            own = read_yaml(CONFIGS / file, self._schema) if file and (CONFIGS / file).is_file() else {}
+            flat = defaults_of(self._schema) | own
+            self._by_file[file] = {key: list(each) if isinstance(each, tuple) else each for key, each in flat.items()}
+        return self._by_file[file]
+
+
+def distinct(runs: Sequence[Record]) -> list[Record]:
+    """A model that was tested twice on the same images counts once."""
+    return list({run.trial or id(run): run for run in reversed(runs)}.values())[::-1]
 
 
 def by_seed(runs: Sequence[Record], expected: Sequence[int], where: str, notes: list[str]) -> dict[int | None, float]:
     """Each finished seed's accuracy, once. Whatever is amiss goes into ``notes``."""
     finished: dict[int | None, float] = {}
-    for run in runs:
-        if run.accuracy is not None:
-            first = finished.setdefault(run.seed, run.accuracy)
-            if abs(first - run.accuracy) > 0.05:
-                notes.append(
-                    f"{where}: seed {run.seed} ran twice; "
-                    f"{first:.2f} is used, and {run.accuracy:.2f} in {run.folder} is not."
-                )
-    for run in runs:
-        if run.accuracy is None and run.seed not in finished:
-            notes.append(f"{where}: seed {run.seed} failed ({run.problem.rstrip('.')}); see {run.folder}")
-        elif (
+
+    def note(run: Record, text: str) -> None:
+        notes.append(f"{where}: {'the run' if run.seed is None else f'seed {run.seed}'} {text}")
+
+    for run in distinct(runs):
+        if (
             run.accuracy is not None
-            and run.learns
-            and run.accuracy
-            < max(COLLAPSED_TIMES_CHANCE * run.chance, COLLAPSED_SHARE_OF_BEST * max(finished.values()))
+            and abs((first := finished.setdefault(run.seed, run.accuracy)) - run.accuracy) > 0.05
         ):
-            notes.append(f"{where}: seed {run.seed} collapsed to {run.accuracy:.2f}, and is counted.")
+            note(run, f"ran twice; {first:.2f} is used, and {run.accuracy:.2f} in {run.folder} is not.")
+    for run in runs:
+        floor = max(COLLAPSED_TIMES_CHANCE * run.chance, COLLAPSED_SHARE_OF_BEST * max(finished.values(), default=0))
+        if run.accuracy is None and run.seed not in finished:
+            note(run, f"failed ({run.problem.rstrip('.')}); see {run.folder}")
+        elif run.accuracy is not None and run.learns and run.accuracy < floor:
+            note(run, f"collapsed to {run.accuracy:.2f}, and is counted.")
+        if run.trained_on:
+            note(run, f"was trained on {run.trained_on:,} of its {run.total:,} test images.")
+        if run.chosen_on:
+            note(run, f"chose its epoch or settings on {run.chosen_on:,} of its {run.total:,} test images.")
     if left_out := max((run.left_out for run in runs), default=0):
         notes.append(f"{where}: {left_out:,} images that training saw without labels are left out of the test.")
     present = {run.seed for run in runs}
     if (missing := [seed for seed in expected if seed not in present]) and (not runs or runs[0].learns):
-        notes.append(f"{where}: seed{'s' * (len(missing) > 1)} {', '.join(map(str, missing))} missing.")
+        notes.append(f"{where}: seed{'s' * (len(missing) > 1)} {listing(missing, 10)} missing.")
     return finished
 
 
@@ -142,32 +210,49 @@ def _published(record: Record, protocol: Protocol) -> Recipe | None:
 
 
 def _label(entries: Sequence[Entry]) -> None:
-    """The trainer's name, with whatever tells an entry from the others."""
-    by_trainer = defaultdict(list)
+    """The trainer's name, with whatever tells an entry from the others: its traits first, and then the rest in turn."""
+    table_wide = _varying(entries, TRAITS)
+    marks = {id(entry): _marks(entry, {key for key in table_wide if key[1] in _TABLE_WIDE}) for entry in entries}
+    for level in (TRAITS, SETTINGS, ORIGIN, TEST):
+        alike = defaultdict(list)
+        for entry in entries:
+            told = {key: value for key, value in marks[id(entry)].items() if level != TRAITS}
+            alike[entry.trainer, repr(told)].append(entry)
+        for same in alike.values():
+            varying = _varying(same, level)
+            for entry in same:
+                marks[id(entry)] |= _marks(entry, varying)
+    alike_in_all = Counter((entry.trainer, repr(marks[id(entry)])) for entry in entries)
     for entry in entries:
-        by_trainer[entry.trainer].append(entry)
-    table_wide = [
-        key
-        for key in ("backbone", "shots", "split", TESTED_ON)
-        if len({entry.traits[key] for entry in entries if key in entry.traits}) > 1
-    ]
-    for trainer, same in by_trainer.items():
-        for entry in same:
-            marks = {key: entry.traits[key] for key in table_wide if key in entry.traits}
-            for other in same:
-                differing = _differences(entry.traits, other.traits)
-                for recipe in entry.settings.keys() & other.settings.keys() if not differing else ():
-                    differing |= _differences(entry.settings[recipe], other.settings[recipe])
-                marks |= differing
-            if entry.traits["recipe"] != "published" and entry.traits["recipe"] and trainer in METHODS.all():
-                marks["recipe"] = entry.traits["recipe"]
-            words = [f"{key} {value}" for key, value in marks.items() if not key.endswith("_OVERLAP")]
-            if any(record.transductive for record in entry.records):
-                words.append("transductive")
-            elif any(record.adapted for record in entry.records):
-                words.append("adapted")
-            entry.label = trainer + (f" ({', '.join(words)})" if words else "")
+        if alike_in_all[entry.trainer, repr(marks[id(entry)])] > 1:  # they cover different data sets
+            marks[id(entry)] |= entry.departures
+    for entry in entries:
+        own, recipe = marks[id(entry)], entry.traits.get("recipe", "published")
+        if recipe != "published" and (entry.trainer in METHODS.all() or entry.traits.get("code") == "m3pl"):
+            own["recipe"] = recipe
+        words = [f"{key} {value}" for key, value in own.items() if not key.endswith("_OVERLAP")]
+        if any(record.trained_on for record in entry.records):
+            words.append("tested on training images")
+        if any(record.transductive for record in entry.records):
+            words.append("transductive")
+        elif any(record.adapted for record in entry.records):
+            words.append("adapted")
+        entry.label = entry.trainer + (f" ({', '.join(words)})" if words else "")
 
 
-def _differences(own: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+def _varying(entries: Sequence[Entry], level: str) -> set[tuple[Hashable, str]]:
+    """The facts of this level on which some of the entries disagree."""
+    seen = defaultdict(set)
+    for entry in entries if len(entries) > 1 else ():
+        for scope, values in entry.facts.items():
+            for key, value in values.items() if scope[0] == level else ():
+                seen[scope, key].add(repr(float(value) if type(value) is int else value))
+    return {fact for fact, values in seen.items() if len(values) > 1}
+
+
+def _marks(entry: Entry, facts: set[tuple[Hashable, str]]) -> Flat:
+    return {key: value for scope, own in entry.facts.items() for key, value in own.items() if (scope, key) in facts}
+
+
+def _differences(own: Flat, other: Flat) -> Flat:
     return {key: value for key, value in own.items() if other.get(key, value) != value}

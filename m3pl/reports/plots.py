@@ -8,6 +8,7 @@ import math
 from m3pl.config.protocols import ABLATION, FEW_SHOT
 from m3pl.reports.entries import Figure
 from m3pl.reports.tables import AVERAGE, RHO, Row, Table
+from m3pl.support.logs import printable
 
 MARKERS = "osD^vPX<>*"
 
@@ -33,7 +34,12 @@ def plot_svg(table: Table) -> str:
             for index, row in enumerate(rows):
                 means, stds = series([(row, column) for column in table.columns])
                 axis.errorbar(
-                    table.columns, means, stds, marker=MARKERS[index % len(MARKERS)], capsize=3, label=row.entry.label
+                    table.columns,
+                    means,
+                    stds,
+                    marker=MARKERS[index % len(MARKERS)],
+                    capsize=3,
+                    label=printable(row.entry.label),
                 )
             axis.set_ylabel("Accuracy, %")
         else:
@@ -51,11 +57,11 @@ def plot_svg(table: Table) -> str:
                     xerr=stds,
                     fmt=MARKERS[index],
                     capsize=3,
-                    label="Targets' average" if column == AVERAGE else column,
+                    label="Targets' average" if column == AVERAGE else printable(column),
                 )
-            axis.set_yticks(range(len(rows)), [row.entry.label[:50] for row in rows])
+            axis.set_yticks(range(len(rows)), [printable(row.entry.label[:50]) for row in rows])
             axis.set(xlabel="Accuracy, %", ylim=(len(rows) - 0.5, -0.5))
-        axis.set_title(block, loc="left")
+        axis.set_title(printable(block), loc="left")
         axis.grid(alpha=0.3)
         canvas.legend(loc="outside right upper", frameon=False)
         svg = io.StringIO()

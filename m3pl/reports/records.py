@@ -1,48 +1,42 @@
-"""Find the runs under some folders, ours and the lineage's, finished or not."""
+"""One run as a report sees it, and how our own result files say it."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from clip_patch.errors import InputError
-from m3pl.config.defaults import BACKBONE, INCIDENTAL, TEST_SHOTS
+from m3pl.config.defaults import OF_THE_EVALUATION, TEACHER, TEST_SHOTS, UNLABELLED, Flat
 from m3pl.config.protocols import GROUP_ROBUSTNESS, PROTOCOLS
-from m3pl.data.dataset import DATASETS
-from m3pl.methods.registry import METHODS
+from m3pl.methods.registry import METHODS, migrated
 from m3pl.runs import files as names
-from m3pl.runs.layout import RunLocation
-from m3pl.runs.lineage_logs import final_accuracy, has_trained, logged_config
+from m3pl.runs.identity import SHORT, comparable
 from m3pl.support.storage import read_json
 
-RUN_FILES = {names.RESULTS_FILE, names.LOG_FILE, names.ERROR_FILE}
-_KINDS = {"train_base": "base", "test_base": "base", "test_new": "new", "transfer": "transfer", "groups": "groups"}
 GROUP_COLUMNS = {
     "Worst group": "worst_group_accuracy",
     "Plain average": "accuracy",
     "Weighted average": "weighted_accuracy",
     "Gap": "group_gap",
 }
-# Runs that differ in these alone belong together.
-_PER_RUN = {
-    "SEED", "DATASET.NAME", "DATASET.PATH", "DATASET.NUM_SHOTS", "DATASET.SUBSAMPLE_CLASSES", "DATASET.SHOTS_FILE",
-    "TEST.SPLIT", "DISTILL.TEACHER", "DISTILL.TEACHER_SHA256", TEST_SHOTS, BACKBONE,
-    *INCIDENTAL,
-}  # fmt: skip
+# A table has a column, a block or a trait of its own for each of these.
+_OF_THE_PLACE = {"DATASET.NAME", "DATASET.NUM_SHOTS", "DATASET.SUBSAMPLE_CLASSES", "TEST.SPLIT", TEST_SHOTS}
+# Format 1 knows an input only by its name.
+_FORMAT_1_INPUTS = (
+    "DATASET.PATH", "DATASET.CLASSNAMES", "DATASET.SHOTS_FILE", "MODEL.INIT_WEIGHTS", UNLABELLED, f"{TEACHER}_SHA256",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Record:
     folder: Path
     kind: str  # base, new, all (tested where it was trained), transfer or groups
-    dataset: str  # its registry name
+    dataset: str  # its registry name, or the path of own images
     trainer: str
     recipe: str
     shots: int
-    seed: int | None
+    seed: int | None  # of training
     accuracy: float | None
     problem: str = ""  # why there is no accuracy
     split: str = "test"
@@ -54,8 +48,16 @@ class Record:
     transductive: bool = False
     adapted: bool = False  # to the target, without its labels
     left_out: int = 0  # test images that training saw without labels
+    trained_on: int = 0  # test images that training saw with labels
+    chosen_on: int = 0  # test images that chose an epoch or a setting
     by_group: dict[str, float | None] = field(default_factory=dict)  # by column; None for an empty group
-    settings: dict[str, Any] = field(default_factory=dict)
+    # Runs share a cell only if these four agree.
+    settings: Flat = field(default_factory=dict)
+    traits: Flat = field(default_factory=dict)  # what holds for every data set
+    origin: Flat = field(default_factory=dict)  # what it was trained on
+    test: Flat = field(default_factory=dict)  # what it was tested on
+    trial: str = ""  # the model and the very images; the same trial counts once
+    data_sha256: str = ""  # of own images, wherever they lie
 
     @property
     def learns(self) -> bool:
@@ -63,92 +65,29 @@ class Record:
         return kind is None or kind.method.learns
 
 
-def find_records(folders: Sequence[Path]) -> tuple[list[Record], list[str]]:
-    """The records, and a note for each run that could not be placed."""
-    records, notes = [], []
-    for folder in dict.fromkeys(run for top in folders for run in _run_folders(top)):
-        try:
-            records.append(_read(folder))
-        except InputError as error:
-            notes.append(f"Left out: {error}")
-    return records, notes
+def table_settings(config: Flat) -> Flat:
+    return {key: value for key, value in comparable(config).items() if key not in _OF_THE_PLACE}
 
 
-def _run_folders(top: Path) -> Iterator[Path]:
-    if not top.is_dir():
-        raise InputError(f"{top} is not a folder. Give the output folder of some runs, such as ./output.")
-    seen = set()
-    for folder, children, files in os.walk(top, followlinks=True):
-        real = os.path.realpath(folder)
-        children[:] = [] if real in seen else sorted(child for child in children if not child.startswith("."))
-        if real not in seen and RUN_FILES & set(files):
-            yield Path(folder)
-        seen.add(real)
-
-
-def _read(folder: Path) -> Record:
-    location, problem = RunLocation.of(folder), "it has not finished"
-    recipe = "/".join(filter(None, (location.recipe, location.variant)))
-    in_layout = location.stage != "zeroshot" or location.trainer in METHODS.all()
-    if (folder / names.RESULTS_FILE).exists():
-        try:
-            return _from_results(folder, recipe if in_layout else "")
-        except (InputError, KeyError, TypeError, ValueError) as error:
-            problem = str(error) if isinstance(error, InputError) else f"its {names.RESULTS_FILE} is damaged"
-    elif (folder / names.ERROR_FILE).exists():
-        problem = (folder / names.ERROR_FILE).read_text(errors="replace").partition("\n")[0]
-    if not in_layout:
-        raise InputError(
-            f"{folder} has no usable {names.RESULTS_FILE}, and does not lie in the lineage's output layout."
-        )
-
-    ours, log = (folder / names.CONFIG_FILE).exists(), folder / names.LOG_FILE
-    config = {} if ours else logged_config(log)
-    by_config = {dataset.config: name for name, dataset in DATASETS.all().items()}
-    dataset = by_config.get(location.dataset, location.dataset)
-    known = DATASETS.all().get(dataset)
-    accuracy = None if ours else final_accuracy(log, trained=has_trained(log))
-    kind = _KINDS.get(location.stage, "all")
-    classes = known.counts.classes / (2 if kind in ("base", "new") else 1) if known and known.counts else 0
-    return Record(
-        folder,
-        kind,
-        dataset,
-        location.trainer,
-        recipe,
-        location.shots,
-        location.seed,
-        accuracy,
-        problem * (accuracy is None),
-        split=config.get("TEST.SPLIT", "test"),
-        backbone=config.get(BACKBONE, ""),
-        chance=100 / classes if classes else 0,
-        settings={} if accuracy is None else _comparable(config) | {"code": "lineage"},
-    )
-
-
-def _from_results(folder: Path, recipe: str) -> Record:
+def read_record(folder: Path, recipe: str) -> Record:
+    """``recipe`` is what the folder's name says, if it says anything."""
     results = read_json(folder / names.RESULTS_FILE, "results file")
     if results["format_version"] > names.RESULTS_FORMAT_VERSION:
         raise InputError("its results are in a newer format. Upgrade m3pl")
-    settings, dataset = results["settings"], results["dataset"]
+    settings, tested = migrated(results["settings"]), results.get("tested_on") or {}
     transfers = results["protocol"] in PROTOCOLS and PROTOCOLS[results["protocol"]].transfers
-    comparable = _comparable(settings) | {"code": "m3pl"}
-    if results["backbone_sha256"]:
-        comparable["weights"] = results["backbone_sha256"][:12]
     kind = "transfer" if transfers else "groups" if results["protocol"] == GROUP_ROBUSTNESS.name else "all"
-    if results["classes"] != "all":
-        kind, comparable["trained on"] = results["classes"], settings.get("DATASET.SUBSAMPLE_CLASSES", "base")
     by_group = {column: results.get(key) for column, key in GROUP_COLUMNS.items()}
     by_group |= {f"Group {group['name']}": group["accuracy"] for group in results.get("groups", ())}
+    test = {"test size": results["total"]} | ({"test images": tested["for_any_seed"][:SHORT]} if tested else {})
     return Record(
         folder,
-        kind,
-        results.get("data_path") or dataset,
+        kind if results["classes"] == "all" else results["classes"],
+        results.get("data_path") or results["dataset"],
         results["trainer"],
-        recipe or results["recipe"],
+        recipe if recipe and results["recipe"] in ("", recipe.partition("/")[0]) else results["recipe"],
         max(results["shots"], 0),
-        results["seed"],
+        settings.get("SEED", results["seed"]),
         float(results["accuracy"]),
         split=results["split"],
         backbone=results["backbone"],
@@ -159,10 +98,47 @@ def _from_results(folder: Path, recipe: str) -> Record:
         transductive=results["transductive"],
         adapted=results.get("adapted", False),
         left_out=results["left_out"],
+        trained_on=results.get("trained_on", 0),
+        chosen_on=results.get("chosen_on", 0),
         by_group=by_group,
-        settings=comparable | {"epoch": results.get("unfinished_epoch") or "last"},
+        settings=table_settings(settings),
+        traits=_traits(results, settings),
+        origin=_origin(results, settings),
+        test=test,
+        trial=f"{results['model_sha256']} {tested['sha256']}" if results.get("model_sha256") else "",
+        data_sha256=tested.get("data_sha256") or "",
     )
 
 
-def _comparable(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if key not in _PER_RUN}
+def _traits(results: dict[str, Any], settings: Flat) -> Flat:
+    is_best = "model-best" in (results.get("checkpoint") or "")
+    stage = results.get("stage") or ("best" if is_best else str(results.get("unfinished_epoch") or "last"))
+    classes = "all" if results["classes"] == "all" else "base"
+    traits = {
+        "code": "m3pl" if "OPTIM.LR" in settings else "m3pl, on the lineage's prompts",
+        "epoch": stage,
+        "trained on": settings.get("DATASET.SUBSAMPLE_CLASSES", classes),
+    }
+    if results["backbone_sha256"]:
+        traits["weights"] = results["backbone_sha256"][:SHORT]
+    if "evaluation_settings" in results:
+        trained = settings | {"normalised": "normalize" in settings.get("INPUT.TRANSFORMS", ["normalize"])}
+        changes = [
+            f"{key} {value}"
+            for key, value in results["evaluation_settings"].items()
+            if key not in OF_THE_EVALUATION and trained.get(key, value) != value
+        ]
+        traits["tested with"] = ", ".join(changes) or "its own settings"
+    return traits
+
+
+def _origin(results: dict[str, Any], settings: Flat) -> Flat:
+    if origin := results.get("origin"):
+        return dict(origin) | {"other inputs": "by content" if _has_other_inputs(settings) else "none"}
+    named = {key: settings.get(key) or "none" for key in _FORMAT_1_INPUTS} if "OPTIM.LR" in settings else {}
+    return named | {"other inputs": "by name" if _has_other_inputs(settings) else "none"}
+
+
+def _has_other_inputs(settings: Flat) -> bool:
+    """Than a benchmark's own images. A digest of one cannot be compared with a name."""
+    return any(settings.get(key) for key in _FORMAT_1_INPUTS)

@@ -12,9 +12,11 @@ from m3pl.config.protocols import ABLATION
 from m3pl.reports.entries import Figure
 from m3pl.reports.plots import plot_svg
 from m3pl.reports.tables import RHO, Table
+from m3pl.support.logs import printable
 from m3pl.support.storage import csv_lines
 
 LEGEND = "Accuracy in percent: mean ± standard deviation over n seeds, dividing by n."
+HM_LEGEND = "HM is the harmonic mean of the two means."
 PAPER_LEGEND = "Rows marked 'paper' are the M³PL paper's figures, not ours."
 PAPER, DIFFERENCE = "paper", "ours − paper"
 _LATEX = {
@@ -33,6 +35,10 @@ li { color: #9a3412 }
 
 
 def render(tables: Sequence[Table], notes: Sequence[str], form: str) -> str:
+    return printable(_rendered(tables, notes, form))
+
+
+def _rendered(tables: Sequence[Table], notes: Sequence[str], form: str) -> str:
     if form == "csv":
         return _csv(tables, notes)
     if form == "html":
@@ -84,7 +90,8 @@ def _grid(table: Table) -> tuple[list[str], list[list[str]]]:
 
 
 def _legend(table: Table) -> str:
-    return f"{LEGEND} {PAPER_LEGEND}" if any(row.published for row in table.rows) else LEGEND
+    more = {HM_LEGEND: "HM" in table.columns, PAPER_LEGEND: any(row.published for row in table.rows)}
+    return " ".join([LEGEND, *(text for text, applies in more.items() if applies)])
 
 
 def _terminal(table: Table) -> str:
@@ -93,7 +100,7 @@ def _terminal(table: Table) -> str:
 
 
 def _markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*\[\]<>|&])|(?<!\w)_|_(?!\w)", r"\\\g<0>", text).replace("\n", " ")
+    return re.sub(r"([\\`*\[\]<>|&$~])|(?<!\w)_|_(?!\w)", r"\\\g<0>", text).replace("\n", " ")
 
 
 def _markdown(table: Table) -> str:

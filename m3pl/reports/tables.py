@@ -11,11 +11,12 @@ from pathlib import Path
 from m3pl.config.protocols import BASE2NEW, FEW_SHOT, GROUP_ROBUSTNESS, PROTOCOLS, USUAL_SHOTS, Protocol
 from m3pl.data.dataset import DATASETS
 from m3pl.evaluation.statistics import LEAST_GAIN, harmonic_mean, robustness_ratio, sampling_error
-from m3pl.reports.entries import TESTED_ON, Entry, Figure, by_seed, group, sample_name
+from m3pl.reports.entries import TESTED_ON, Entry, Figure, by_seed, distinct, group, sample_name
 from m3pl.reports.records import GROUP_COLUMNS, Record
 
 AVERAGE, RHO, UNDEFINED, EMPTY = "Average", "ρ, %", "undefined", "empty"
 PUBLISHED_BACKBONE = "ViT-B/16"
+LARGEST_CHOSEN_SEED = 100_000
 Seeds = dict[int | None, float]
 
 
@@ -88,10 +89,16 @@ def protocol_tables(records: Sequence[Record], seeds: Sequence[int] = ()) -> lis
     return tables
 
 
+def chosen_seeds(records: Sequence[Record]) -> list[int]:
+    """Those that every row should have. A seed that was drawn at random belongs to its run alone."""
+    seeds = {record.seed for record in records if record.learns}
+    return sorted(seed for seed in seeds if seed is not None and seed < LARGEST_CHOSEN_SEED)
+
+
 class _Builder:
     def __init__(self, protocol: Protocol, records: Sequence[Record], seeds: Sequence[int]) -> None:
         self.protocol, self.records, self.entries = protocol, records, group(records, protocol)
-        self.seeds = seeds or sorted({record.seed for record in records if record.seed is not None and record.learns})
+        self.seeds = seeds or chosen_seeds(records)
         self.published = published_figures()
         in_paper = list(dict.fromkeys(key[2] for key in self.published))
         names = {record.dataset for record in records}
@@ -159,7 +166,7 @@ class _Builder:
         rows = []
         for entry in self.entries:
             self._seeds(entry, dataset, ["groups"])
-            runs = {run.seed: run for run in reversed(entry.records) if run.accuracy is not None}.values()
+            runs = {run.seed: run for run in reversed(distinct(entry.records)) if run.accuracy is not None}.values()
             rows.append(row := Row(dataset, entry))
             for column in columns if runs else ():
                 values = [value for run in runs if (value := run.by_group.get(column)) is not None]
@@ -192,12 +199,9 @@ class _Builder:
             ]
 
         complete = [row for row in rows if len(means(row)) == 2]
+        zero_shot = [row for row in complete if not row.entry.records[0].learns]
         for row in (row for row in complete if row.entry.records[0].learns):
-            baselines = (
-                other
-                for other in complete
-                if not other.entry.records[0].learns and row.entry.shares_test_with(other.entry)
-            )
+            baselines = (other for other in zero_shot if row.entry.shares_test_with(other.entry))
             if (baseline := next(baselines, None)) is None:
                 self.notes.append("ρ needs zero-shot results on the same backbone and data sets.")
                 continue

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -13,11 +15,12 @@ from torch import Tensor
 from clip_patch.errors import InputError, first_line
 from m3pl.config.defaults import TRAINER, Flat
 from m3pl.methods import Wording
-from m3pl.methods.registry import METHODS, MethodKind
+from m3pl.methods.registry import METHODS, MethodKind, migrated
+from m3pl.runs.history import History
 from m3pl.support.installation import VERSION
 from m3pl.support.storage import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no history
 HEADER_KEY, MODULE_KEY = "m3pl", "m3pl_module"
 BUFFER = "buffer/"  # how a buffer's name starts in `resume`
 
@@ -36,6 +39,7 @@ class Checkpoint:
     val_result: float | None = None
     is_best: bool = False
     seen: list[str] = field(default_factory=list)  # fingerprints of the unlabelled training images
+    history: History | None = None  # None if it records none
     module: str = ""  # where its method was defined; only ever shown, never imported
     # Not stored:
     path: Path = Path()
@@ -60,6 +64,21 @@ class Checkpoint:
         return not self.is_best and 0 < self.epoch < self.config.get("OPTIM.MAX_EPOCH", 0)
 
     @property
+    def stage(self) -> str:
+        """Which of its run's models it is."""
+        return "best" if self.is_best else str(self.epoch) if self.unfinished else "last"
+
+    @property
+    def sha256(self) -> str:
+        """Of its tensors and its training seed: the same in every copy."""
+        digest = hashlib.sha256(f"{self.trainer} {self.config.get('SEED') if self.learnt else ''}".encode())
+        buffers = {name: tensor for name, tensor in self.resume.items() if name.startswith(BUFFER)}
+        for name, tensor in sorted((self.learnt | buffers).items()):
+            digest.update(name.encode())
+            digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    @property
     def stored_class_count(self) -> int:
         """How many classes a lineage file's sentences are of; 0 if it stores none."""
         return next((len(value) for key, value in self.learnt.items() if key.endswith("token_suffix")), 0)
@@ -68,6 +87,7 @@ class Checkpoint:
         left_out = ("learnt", "resume", "module", "path", "from_lineage")
         described = {item.name: getattr(self, item.name) for item in fields(self) if item.name not in left_out}
         described["wording"] = self.wording and asdict(self.wording)
+        described["history"] = self.history and self.history.as_json()
         return json.dumps({"format_version": FORMAT_VERSION, "written_by": VERSION, **described})
 
     @classmethod
@@ -78,6 +98,8 @@ class Checkpoint:
         del described["written_by"]
         if wording := described["wording"]:
             described["wording"] = Wording(**wording | {"words": tuple(wording["words"])})
+        described["history"] = described.get("history") and History.from_json(described["history"])
+        described["config"] = migrated(described["config"])
         return cls(learnt=learnt, path=path, **described)
 
 

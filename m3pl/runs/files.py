@@ -2,5 +2,6 @@
 
 LOG_FILE, CONFIG_FILE, RESULTS_FILE, ERROR_FILE = "log.txt", "config.yaml", "results.json", "error.txt"
 SHOTS_FILE, SPLIT_FILE, PREDICTIONS_FILE = "shots.json", "split.csv", "predictions.csv"
+HISTORY_FILE = "history.json"
 CONFUSION_FILE, TENSORBOARD_FOLDER, LOCK_FILE = "cmat.pt", "tensorboard", ".lock"
-RESULTS_FORMAT_VERSION = 1
+RESULTS_FORMAT_VERSION = 2

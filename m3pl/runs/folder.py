@@ -1,7 +1,8 @@
-"""A run's output folder: one run at a time, and one set of settings for ever."""
+"""A run's output folder: one run at a time, and one set of settings and inputs for ever."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,13 +13,17 @@ from filelock import FileLock, Timeout
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from m3pl.config.defaults import CORE, INCIDENTAL, OF_THE_EVALUATION, Flat, flatten, to_node
+from m3pl.config.defaults import CORE, INCIDENTAL, OF_THE_EVALUATION, SOURCES, TRAINER, Flat, flatten, to_node
 from m3pl.config.parsing import load_yaml
 from m3pl.data.dataset import PARTS, Splits
 from m3pl.data.sampling import shots_of
-from m3pl.methods.registry import own_keys
-from m3pl.runs.files import CONFIG_FILE, LOCK_FILE, RESULTS_FILE, SHOTS_FILE, SPLIT_FILE
-from m3pl.runs.store import saved_files
+from m3pl.methods.registry import migrated, own_keys
+from m3pl.runs.checkpoint import Checkpoint, read_safetensors
+from m3pl.runs.files import CONFIG_FILE, HISTORY_FILE, LOCK_FILE, RESULTS_FILE, SHOTS_FILE, SPLIT_FILE
+from m3pl.runs.history import History, read_history
+from m3pl.runs.identity import tested_on
+from m3pl.runs.store import BEST, latest, saved_files
+from m3pl.support.logs import warn
 from m3pl.support.storage import PARTIAL_SUFFIX, csv_lines, read_json, write_atomically, write_json
 
 
@@ -46,44 +51,130 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def earlier_config(folder: Path) -> Flat:
-    """The settings of the run that left something of worth here; empty if there is none."""
+    """The settings, as they were stored, of the run that left something of worth here; empty if there is none."""
     if not (folder / CONFIG_FILE).exists():
         return {}
-    has_worth = (folder / RESULTS_FILE).exists() or any(saved_files(child) for child in folder.iterdir())
+    has_worth = (folder / RESULTS_FILE).exists() or _checkpoints(folder)
     return flatten(load_yaml(folder / CONFIG_FILE)) if has_worth else {}
 
 
-def check_same_run(cfg: CfgNode, data: Splits, *, trains: bool) -> None:
-    """Refuse to mix this run with a different one that lies where it writes or resumes from."""
-    now = own_keys(cfg)
+def earlier_results(folder: Path) -> dict[str, Any]:
+    """Empty if there are none, or they are damaged."""
+    try:
+        results = read_json(folder / RESULTS_FILE, "results file")
+    except InputError:
+        return {}
+    needed = {"format_version", "accuracy", "total", "trainer", "settings", "per_class"}
+    return results if isinstance(results, dict) and results.keys() >= needed else {}
+
+
+def _checkpoints(folder: Path, *, lineage: bool = True) -> dict[str, Path]:
+    return {key: path for child in folder.glob("*") for key, path in saved_files(child, lineage=lineage).items()}
+
+
+def check_same_run(cfg: CfgNode, data: Splits, history: History | None) -> None:
+    """Refuse to mix this run with another where it writes or resumes from. Only training has a ``history``."""
     for folder in dict.fromkeys(Path(name) for name in (cfg.OUTPUT_DIR, cfg.RESUME) if name):
         before = earlier_config(folder)
-        if trains and not before and any(saved_files(child) for child in folder.glob("*")):
+        if history and not before and _checkpoints(folder):
             raise InputError(
                 f"{folder} holds checkpoints without a {CONFIG_FILE}, as the lineage's runs do, and cannot be resumed. "
                 "Choose another --output-dir; MODEL.INIT_WEIGHTS starts from those prompts."
             )
-        if before:  # a key that an earlier release lacked was at its default
-            before = {key: CORE[key].default for key in OF_THE_EVALUATION} | before
-        changes = [
-            f"{key} was {value!r} and is now {now[key]!r}"
-            for key, value in before.items()
-            if key not in INCIDENTAL and now.get(key, value) != value
-        ]
-        shots = folder / SHOTS_FILE
-        if before and trains and not changes and shots.exists() and read_json(shots, "shots file") != shots_of(data):
-            changes = [f"the training images or their classes are not those in its {SHOTS_FILE}"]
+        if not before:
+            continue
+        earlier = read_history(folder)
+        tested = earlier_results(folder).get("tested_on") if folder == Path(cfg.OUTPUT_DIR) else None
+        changes = _changed_settings(before, own_keys(cfg), by_content=bool(earlier or tested))
+        if history and not changes:
+            changes = _changed_inputs(folder, data, earlier, history)
+        if not changes and data.is_own and tested and tested["sha256"] != tested_on(data, cfg)["sha256"]:
+            changes = [f"the images or classes to test on are not those of its {RESULTS_FILE}"]
         if changes:
             raise InputError(
                 f"{folder} holds a run with other settings: {'; '.join(changes)}. Choose another --output-dir."
             )
 
 
-def describe_run(cfg: CfgNode, data: Splits, *, trains: bool) -> None:
+def _changed_settings(before: Flat, now: Flat, *, by_content: bool) -> list[str]:
+    """An input may have moved. Where no digest of it was stored, it must at least keep its name."""
+
+    def essence(key: str, value: Any) -> Any:
+        if key not in SOURCES:
+            return value
+        is_path = isinstance(value, str) and os.path.isabs(value)
+        return (by_content or os.path.basename(value)) if is_path else value
+
+    before = {key: CORE[key].default for key in OF_THE_EVALUATION} | migrated(before)  # a release may lack a key
+    compared = sorted(before.keys() & now.keys() - INCIDENTAL, key=lambda key: (key != TRAINER, key))
+    return [
+        f"{key} was {before[key]!r} and is now {now[key]!r}"
+        for key in compared
+        if essence(key, before[key]) != essence(key, now[key]) and not (by_content and key.endswith("_SHA256"))
+    ]
+
+
+def _changed_inputs(folder: Path, data: Splits, earlier: History | None, history: History) -> list[str]:
+    shots = folder / SHOTS_FILE
+    if shots.exists() and read_json(shots, "shots file") != shots_of(data):
+        return [f"the training images or their classes are not those in its {SHOTS_FILE}"]
+    before = earlier.inputs if earlier else {}
+    return [f"the content of the {name} has changed" for name in before if before[name] != history.inputs.get(name)]
+
+
+def check_own_record(folder: Path, model: Checkpoint) -> None:
+    """An evaluation may replace only the record of the same model, or of one that was trained again in its place."""
+    results, own = earlier_results(folder), _checkpoints(folder, lineage=False)
+    if own and (folder / CONFIG_FILE).exists():
+        final = read_safetensors(own.get(BEST) or latest(own) or model.path)
+        if final.unfinished:
+            raise InputError(f"{folder} holds an unfinished run. Choose another --output-dir for the evaluation.")
+        is_same = final.sha256 == model.sha256
+    else:
+        is_same = not results or results.get("model_sha256") == model.sha256
+        is_same = is_same or Path(results.get("checkpoint") or "").resolve() == model.path.resolve()
+    if not is_same:
+        raise InputError(f"{folder} holds the record of another model than {model.path}. Choose another --output-dir.")
+
+
+def is_finished(folder: Path, model: Checkpoint | None) -> bool:
+    """Whether it holds whole results, which for an evaluation must be of this very ``model``."""
+    results = earlier_results(folder)
+    return bool(results) and (model is None or results.get("model_sha256", model.sha256) == model.sha256)
+
+
+def set_aside_if_damaged(folder: Path) -> None:
+    """For a sweep, which then does the run again. Damaged results alone are simply written again."""
+    if not (folder / CONFIG_FILE).exists():
+        return
+    with claimed(folder):
+        try:
+            files, config = _checkpoints(folder, lineage=False), earlier_config(folder)
+            for path in files.values():
+                read_safetensors(path)
+            read_history(folder)
+            if (folder / SHOTS_FILE).exists():
+                read_json(folder / SHOTS_FILE, "shots file")
+            if files and (
+                TRAINER not in config or (config.get("TEST.FINAL_MODEL") == "best_val" and BEST not in files)
+            ):
+                raise InputError(f"{folder} has lost its best model or its settings")
+            return
+        except InputError as error:
+            if "newer format" in str(error):
+                raise
+            cause = str(error).partition(". ")[0]
+    aside = folder.with_name(f".{folder.name}.damaged-{len(list(folder.parent.glob('.*.damaged-*'))) + 1}")
+    folder.rename(aside)
+    warn(f"{cause}. The run is done again, and what it had is kept in {aside}.")
+
+
+def describe_run(cfg: CfgNode, data: Splits, history: History | None) -> None:
     folder = Path(cfg.OUTPUT_DIR)
     write_atomically(folder / CONFIG_FILE, as_yaml(own_keys(cfg)))
-    if trains:
+    if history:
         write_json(folder / SHOTS_FILE, shots_of(data), indent=None)
+        write_json(folder / HISTORY_FILE, history.as_json(), indent=None)
     if cfg.DATASET.PATH:
         write_atomically(folder / SPLIT_FILE, csv_lines(_split_rows(data)))
 

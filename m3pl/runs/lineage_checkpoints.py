@@ -17,8 +17,7 @@ from m3pl.config.defaults import BACKBONE, TRAINER
 from m3pl.methods import Method, Wording
 from m3pl.methods.registry import METHODS
 from m3pl.runs.checkpoint import HEADER_KEY, Checkpoint
-from m3pl.runs.files import LOG_FILE
-from m3pl.runs.lineage_logs import logged_config
+from m3pl.runs.lineage_logs import logged_config, newest_log
 from m3pl.support import pickles
 from m3pl.support.storage import write_atomically
 
@@ -42,7 +41,7 @@ def read_lineage(path: Path, trainer: str) -> Checkpoint:
         ) from None
 
     # The file records no settings. Its run's log does, if it is still there.
-    logged = logged_config(path.parent.parent / LOG_FILE)
+    logged = logged_config(newest_log(path.parent.parent))
     readings = {
         name: kind.method.lineage.settings(tensors) for name, kind in METHODS.all().items() if kind.method.lineage
     }

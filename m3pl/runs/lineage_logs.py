@@ -7,9 +7,30 @@ import re
 from pathlib import Path
 from typing import Any
 
+from m3pl.runs.files import LOG_FILE
+
 CONFIG_MARK = "** Config **"
 RESULT_MARKS = ("=> result",)
 FINISH_MARKS = ("Finish training", "Finished training")  # Dassl changed its wording in 0.6.1
+
+
+def all_logs(folder: Path) -> list[Path]:
+    """Oldest first. Dassl writes each further run in a folder to log.txt-<time>."""
+    return sorted(path for path in folder.glob(f"{LOG_FILE}*") if re.fullmatch(r"[\d_-]*", path.name[len(LOG_FILE) :]))
+
+
+def newest_log(folder: Path) -> Path:
+    """The newest that has a result, if any has."""
+    logs = all_logs(folder) or [folder / LOG_FILE]
+    return next((log for log in reversed(logs) if final_accuracy(log) is not None), logs[-1])
+
+
+def logged_arguments(log: Path) -> dict[str, str]:
+    """The command line's, which the lineage prints before the config."""
+    lines = [line.rstrip() for line in _lines(log)]
+    block = lines[: lines.index(CONFIG_MARK)] if CONFIG_MARK in lines else []
+    pairs = (re.fullmatch(r"([a-z_]+): ?(.*)", line) for line in block)
+    return {pair[1]: pair[2] for pair in pairs if pair and pair[2] not in ("", "None", "False")}
 
 
 def logged_value(log: Path, keyword: str, marks: tuple[str, ...]) -> float | None:
@@ -22,9 +43,9 @@ def logged_value(log: Path, keyword: str, marks: tuple[str, ...]) -> float | Non
     return value
 
 
-def final_accuracy(log: Path, *, trained: bool) -> float | None:
+def final_accuracy(log: Path) -> float | None:
     """A training log counts only from its end, because validation results come before."""
-    marks = FINISH_MARKS if trained else RESULT_MARKS
+    marks = FINISH_MARKS if has_trained(log) else RESULT_MARKS
     accuracy = logged_value(log, "accuracy", marks)
     return logged_value(log, "accuracy_avg", marks) if accuracy is None else accuracy
 

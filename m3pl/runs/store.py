@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from clip_patch.errors import InputError
+from clip_patch.errors import InputError, refuse_lfs_pointer
 from m3pl.runs.checkpoint import Checkpoint, read_safetensors, write_safetensors
 from m3pl.runs.lineage_checkpoints import read_lineage
 from m3pl.support.logs import listing
@@ -38,8 +38,24 @@ def read_checkpoint(location: str | Path, epoch: int | None = None, trainer: str
     path = Path(location).expanduser()
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a run's output folder or a checkpoint file, or train first.")
-    if path.is_dir():
-        path = _choose(path, epoch)
+    if not path.is_dir():
+        return _read(path, trainer)
+    checkpoint = _read(_choose(path, epoch), trainer)
+    if epoch is None and not checkpoint.is_best and not checkpoint.from_lineage:
+        check_best_is_kept(checkpoint)
+    return checkpoint
+
+
+def check_best_is_kept(last: Checkpoint) -> None:
+    if last.config.get("TEST.FINAL_MODEL") == "best_val" and BEST not in saved_files(last.path.parent):
+        raise InputError(
+            f"The run's best model, {last.path.with_name(f'model-{BEST}.safetensors')}, is missing. Restore it, or "
+            f"train again in another folder. To use the last epoch instead, name its file: {last.path}"
+        )
+
+
+def _read(path: Path, trainer: str) -> Checkpoint:
+    refuse_lfs_pointer(path)
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
     return read_safetensors(path) if is_safetensors or path.suffix == ".safetensors" else read_lineage(path, trainer)

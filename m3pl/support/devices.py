@@ -21,6 +21,7 @@ FEWEST_CPU_IMAGES, FEWEST_TEXT_TOKENS = 4, 512  # at once, for their products to
 CPU_VALUES_AT_ONCE = 1_300_000  # of hidden states in inference; beyond that they fall out of the cache
 GPU_ACTIVATION_SHARE = 0.6
 NARROWEST_FOR_CPU_BFLOAT16 = 512  # below this, converting the inputs costs more than the products save
+FIRST_WITH_MPS_LOSS_SCALING = "2.8"
 RESNET_TOKENS = 200  # a ResNet keeps no activations; this only sizes the text tower's chunks
 
 
@@ -37,9 +38,14 @@ def choose_device(name: str | torch.device | None, *, use_gpu: bool = True) -> t
         raise InputError(f"Cannot use the device '{name}' ({first_line(error)}). Try 'cpu'.") from None
 
 
+def sent_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Without waiting, where that is safe: a copy to Apple's GPU may read the tensor after it was freed."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def choose_dtype(precision: str, device: torch.device, spec: Spec) -> torch.dtype:
     """The format of the backbone's matrix products. Prompts, losses and optimiser state are always float32."""
-    if precision == "fp32":
+    if precision == "fp32" or (device.type == "mps" and torch.__version__ < FIRST_WITH_MPS_LOSS_SCALING):
         return torch.float32
     if device.type == "cpu":
         gains = cpu_has_bfloat16() and spec.text.width >= NARROWEST_FOR_CPU_BFLOAT16

@@ -48,6 +48,11 @@ def listing(names: Iterable[object], most: int = 5) -> str:
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
 
 
+def printable(text: str) -> str:
+    """A file's name may hold bytes that are no text."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
 @contextmanager
 def at_level(level: int) -> Iterator[None]:
     before = LOGGER.level

@@ -6,13 +6,16 @@ import csv
 import io
 import json
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from clip_patch.errors import InputError
+from clip_patch.errors import InputError, refuse_lfs_pointer
+from m3pl.support.logs import warn
 
 PARTIAL_SUFFIX = ".partial"
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -35,25 +38,39 @@ def write_json(path: Path, content: Any, indent: int | None = 1) -> None:
     write_atomically(path, json.dumps(content, indent=indent, allow_nan=False) + "\n")
 
 
-def read_text(path: Path, kind: str, most_bytes: int) -> str:
-    """Read UTF-8, UTF-16 with its mark, or Windows-1252. ``kind`` names the file in messages."""
-    from bs4 import UnicodeDammit
-
+def read_bytes(path: Path, kind: str, most_bytes: int) -> bytes:
+    """``kind`` names the file in messages."""
     if not path.is_file():
         raise InputError(f"The {kind} {path} does not exist. Correct the path.")
     if path.stat().st_size > most_bytes:
         raise InputError(f"The {kind} {path} is over the limit of {most_bytes >> 20} MB. Is it the right file?")
-    if not (content := path.read_bytes()):
+    refuse_lfs_pointer(path)
+    return path.read_bytes()
+
+
+def read_text(path: Path, kind: str, most_bytes: int) -> str:
+    """Unicode, or else with a warning Windows-1252."""
+    from bs4 import UnicodeDammit
+
+    if not (content := read_bytes(path, kind, most_bytes)):
         return ""
     decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
     if (text := decoded.unicode_markup) is None or decoded.contains_replacement_characters or "\0" in text:
         raise InputError(f"The {kind} {path} is not plain text. Save it as text in UTF-8.")
+    if not str(decoded.original_encoding).startswith("utf"):
+        example = next((word for word in re.split(r"[\s,;/]", text) if not word.isascii()), "")
+        warn(
+            f"The {kind} {path} is not in Unicode, and is read as {decoded.original_encoding}, which gives "
+            f"'{example[:40]}'. If that is wrong, save it as UTF-8."
+        )
     return text
 
 
 def read_json(path: Path, kind: str) -> Any:
     try:
-        return json.loads(read_text(path, kind, most_bytes=1 << 30))
+        return json.loads(read_bytes(path, kind, most_bytes=1 << 30))
+    except UnicodeDecodeError:
+        raise InputError(f"The {kind} {path} is not in Unicode. Save it as UTF-8.") from None
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"The {kind} {path} is not valid JSON ({error}). Replace it with a whole copy.") from None
 
@@ -72,4 +89,9 @@ def csv_lines(rows: Iterable[Sequence[object]]) -> str:
 
 
 def _inert(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def as_written(cell: str) -> str:
+    """A cell of `csv_lines`, without the apostrophe that keeps a spreadsheet from taking it for a formula."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell

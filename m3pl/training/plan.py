@@ -16,6 +16,7 @@ from m3pl.evaluation.predictor import Predictor
 from m3pl.methods.building import load_backbone
 from m3pl.methods.registry import METHODS
 from m3pl.runs.checkpoint import Checkpoint
+from m3pl.runs.history import History
 from m3pl.support.processes import Processes
 
 
@@ -26,13 +27,16 @@ class Resources:
         self.features = FeatureCache()
         self._loaded: dict[object, Backbone] = {}
 
-    def backbone(self, cfg: CfgNode, device: torch.device) -> Backbone:
+    def backbone(self, cfg: CfgNode, device: torch.device, sha256: str = "") -> Backbone:
+        """``sha256`` is that of the backbone that a saved model needs."""
         kind, flat = METHODS.get(cfg.TRAINER.NAME), flatten(cfg)
         kind.check(flat)
         key = cfg.MODEL.BACKBONE.NAME, kind.precision(flat), device, cfg.TRAIN.COMPILE
-        if key not in self._loaded or not self._loaded[key].is_as_loaded:
+        known = self._loaded.get(key)
+        if known is None or not known.is_as_loaded or sha256 not in ("", known.digest):
+            del known
             self._loaded.clear()  # first, so that two never fill the memory together
-            self._loaded[key] = load_backbone(*key)
+            self._loaded[key] = load_backbone(*key, sha256)
         return self._loaded[key]
 
 
@@ -44,10 +48,6 @@ class RunPlan:
     features: FeatureCache
     processes: Processes
     eval_only: bool = False
+    history: History | None = None  # of the model that it trains; None if it trains none
     checkpoint: Checkpoint | None = None  # to evaluate, or to start from
     teacher: Callable[[Sequence[str]], Predictor] | None = None  # to distil, for these class names
-
-    @property
-    def trains(self) -> bool:
-        """Whether it learns from the training images."""
-        return not self.eval_only and (self.backbone is None or METHODS.get(self.cfg.TRAINER.NAME).method.learns)

@@ -72,6 +72,7 @@ class Stepper:
         self, images: Tensor, labels: Tensor, number: int, unlabelled: Tensor | None = None
     ) -> dict[str, Tensor]:
         generator = torch.Generator().manual_seed(derived_seed(max(self.cfg.SEED, 0), STEP_DRAWS, number))
+        self.method.step_number = number
         drawn = self.method.draw(labels, generator)
         branch, inputs = self.method.branch(drawn, generator), (images, labels, drawn)
         compute = partial(self._gradients, generator, branch, unlabelled)

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -19,11 +20,14 @@ from m3pl.data.loaders import Batch, TrainLoader, unlabelled_batches
 from m3pl.evaluation import results
 from m3pl.evaluation.ensemble import Ensemble, check_image_count, check_several_pairs
 from m3pl.evaluation.evaluator import Evaluator
+from m3pl.methods import Features
 from m3pl.methods.building import build_method
 from m3pl.methods.wording import warn_of_lost_names
 from m3pl.runs import store
 from m3pl.runs.checkpoint import Checkpoint, read_safetensors
 from m3pl.runs.files import TENSORBOARD_FOLDER
+from m3pl.runs.history import History
+from m3pl.runs.identity import choosing_on_val
 from m3pl.runs.restore import restore, snapshot
 from m3pl.support.logs import progress, say, warn
 from m3pl.support.seeds import FITTING, seeded
@@ -41,6 +45,7 @@ class Trainer:
         self.evaluator = Evaluator(clip, cfg, data, self.processes, plan.features)
         self.classes = self.evaluator.classes
         self.method = build_method(cfg, clip, len(self.classes))
+        self.history = plan.history
         self.loaded: Checkpoint | None = None  # what is evaluated, if it is not this run's last step
         if plan.checkpoint is not None and plan.eval_only:
             self.load(plan.checkpoint)
@@ -89,6 +94,7 @@ class Trainer:
                 say("Deploy the model with the best val performance" if keeps_best else "Deploy the last-epoch model")
                 if keeps_best:
                     self.load(store.read_checkpoint(cfg.OUTPUT_DIR))
+                    self.loaded = self.loaded and replace(self.loaded, history=self.history)
                 self.test(epoch=self.epochs - 1)
         self._board = None
         say(f"Elapsed: {timedelta(seconds=round(time.monotonic() - self._started))}")
@@ -96,12 +102,17 @@ class Trainer:
     def run_epoch(self, epoch: int, take_steps: Callable[[], None]) -> None:
         """``take_steps`` calls `step` for each batch."""
         self.method.train()
-        if epoch == 0:
-            self._fit()
-        if self.stepper is not None:
-            take_steps()
-            self.method.end_epoch(epoch + 1, self.epochs)
-            self._stop_if_diverged(epoch)
+        try:
+            if epoch == 0:
+                self._fit()
+            if self.stepper is not None:
+                take_steps()
+                self.method.end_epoch(epoch + 1, self.epochs)
+        except (OverflowError, RuntimeError) as error:
+            if isinstance(error, OverflowError) or "without overflow" in str(error):
+                raise InputError("A rate or a weight is too large for float32. Lower it in the settings.") from None
+            raise
+        self._stop_if_diverged(epoch)
 
     def step(self, batch: Batch, number: int, steps_per_epoch: int) -> dict[str, Tensor]:
         """Take step ``number`` of the run, from 0. Returns the loss, and its terms if there are several."""
@@ -132,8 +143,9 @@ class Trainer:
             return scores.accuracy()
 
         extra: dict[str, Any] = {"checkpoint": self.loaded and str(self.loaded.path)}
-        if self.loaded and self.loaded.unfinished:
-            extra["unfinished_epoch"] = self.loaded.epoch
+        model = self.loaded or self._snapshot(self.epochs)
+        if model.unfinished:
+            extra["unfinished_epoch"] = model.epoch
         if isinstance(predictor, Ensemble):
             passes = sum(self.processes.collect(predictor.passes)) / len(scores.labels)
             extra |= {"pairs_per_image": passes, "pair_weights": predictor.weights.tolist()}
@@ -146,21 +158,26 @@ class Trainer:
             results.print_comparison(scores, zero_shot, self.data, self.cfg.TRAINER.NAME)
             extra["zero_shot_accuracy"] = zero_shot.accuracy()
         if self.processes.writes:
+            extra |= {"model_sha256": model.sha256, "stage": model.stage, "seconds": time.monotonic() - self._started}
             training, digest = self.loaded.config if self.loaded else None, self.method.clip.digest
-            extra["seconds"] = time.monotonic() - self._started
-            results.write_results(scores, self.data, self.cfg, training=training, digest=digest, **extra)
+            history = model.history if self.method.learns else History()
+            results.write_results(scores, self.data, self.cfg, training, history, digest, **extra)
         return scores.accuracy()
 
     def save(self, epoch: int, directory: str = "", best_result: float | None = None) -> None:
         """Save after ``epoch``, counted from 0: to resume from, or with ``best_result`` as the best model."""
         if self.processes.writes:
-            checkpoint = snapshot(self.method, self.cfg, self.classes, epoch + 1)
-            checkpoint.config["OPTIM.MAX_EPOCH"], checkpoint.seen = self.epochs, sorted(self.data.seen)
+            checkpoint = self._snapshot(epoch + 1)
             checkpoint.is_best, checkpoint.val_result = best_result is not None, best_result
             if self.stepper is not None and not checkpoint.is_best:
                 checkpoint.resume |= self.stepper.state()
             store.save_checkpoint(checkpoint, self.checkpoint_folder(directory), self.cfg.TRAIN.CHECKPOINT_FREQ)
         self.processes.collect(None)  # the others may load it next
+
+    def _snapshot(self, epoch: int) -> Checkpoint:
+        checkpoint = snapshot(self.method, self.cfg, self.classes, epoch)
+        checkpoint.config["OPTIM.MAX_EPOCH"] = self.epochs
+        return replace(checkpoint, seen=sorted(self.data.seen), history=self.history)
 
     def load(self, checkpoint: Checkpoint) -> None:
         self.loaded = self._restore(checkpoint, buffers=True)
@@ -176,6 +193,8 @@ class Trainer:
                 )
             return 0
         checkpoint = self._restore(read_safetensors(path), buffers=True)
+        store.check_best_is_kept(checkpoint)
+        self.history = checkpoint.history or self.history  # `fit` may have added to it
         if self.stepper is not None:
             self.stepper.load_state(checkpoint.resume)
         if store.BEST in files:
@@ -187,7 +206,11 @@ class Trainer:
         return checkpoint.epoch
 
     def _fit(self) -> None:
-        train, val = (partial(self.evaluator.frozen_features, part) for part in ("train", "val"))
+        def val() -> Features:
+            self.history = self.history and choosing_on_val(self.history, self.data)
+            return self.evaluator.frozen_features("val")
+
+        train = partial(self.evaluator.frozen_features, "train")
         with seeded(self.cfg.SEED, FITTING, device=self.method.clip.device):
             self.method.fit(self.classes, train, val if len(self.data.val) and not self.data.val_is_test else None)
             for objective in self.method.objectives:

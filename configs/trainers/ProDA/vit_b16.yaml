@@ -1,4 +1,4 @@
-# ProDA, every protocol. No official code confirms these settings; see docs/methods.md.
+# ProDA, every protocol. docs/methods.md says where its settings come from.
 DATALOADER:
   TRAIN_X:
     BATCH_SIZE: 20

@@ -1,0 +1,74 @@
+"""Images known by their content, wherever they lie and whatever they are called."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from m3pl.data.dataset import Images, Splits
+from m3pl.support.logs import progress
+
+OF_PIXELS = "pixels-"  # how the fingerprint of an image in memory starts; it cannot equal a file's
+FILES_AT_ONCE = 256  # for a thread, which one small file would not repay
+SAMPLED_FILES = 64
+
+
+def file_fingerprint(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        content = file.read()
+    return f"{len(content):x}-{hashlib.sha256(content).hexdigest()[:12]}"
+
+
+def pixel_fingerprint(image: Image.Image) -> str:
+    return OF_PIXELS + hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:16]
+
+
+def fingerprints(data: Splits, paths: Sequence[str]) -> list[str]:
+    """Each file is read once for each data set. A missing one, which no run uses, is known by its name."""
+
+    def of_files(some: Sequence[str]) -> list[str]:
+        files = (os.path.join(data.root, path) for path in some)
+        return [file_fingerprint(file) if os.path.isfile(file) else os.path.basename(file) for file in files]
+
+    unknown = [path for path in dict.fromkeys(paths) if path not in data.fingerprints]
+    shares = [unknown[start : start + FILES_AT_ONCE] for start in range(0, len(unknown), FILES_AT_ONCE)]
+    pool = ThreadPoolExecutor()
+    try:
+        found = progress(pool.map(of_files, shares), "Fingerprinting images", len(shares))
+        data.fingerprints.update(zip(unknown, itertools.chain.from_iterable(found), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return [data.fingerprints[path] for path in paths]
+
+
+def digest(lines: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(lines).encode(errors="surrogatepass")).hexdigest()
+
+
+def content_digest(data: Splits, images: Images) -> str:
+    """Of the images, with their classes and groups, in any order; and of the classes to choose from."""
+    groups = [""] * len(images) if images.groups is None else [data.groupnames[group] for group in images.groups]
+    rows = zip(fingerprints(data, images.paths), images.labels.tolist(), groups, strict=True)
+    lines = sorted(f"{mark} {data.classnames[label]} {group}" for mark, label, group in rows)
+    return digest([*sorted(data.classnames), *lines])
+
+
+def pool_digest(data: Splits, part: str) -> str:
+    """Of what the seed drew ``part`` from, so that it is the same for every seed.
+
+    A benchmark's pool is too large to read for a few shots. It is known by its listing and a sample of its files.
+    """
+    if data.pool is None:
+        return content_digest(data, data.part(part))
+    images = data.pool.part(part)
+    if data.is_own:
+        return content_digest(data, images)
+    sample = images.take(np.linspace(0, len(images) - 1, min(SAMPLED_FILES, len(images))))
+    return digest([content_digest(data, sample), hashlib.sha256(images.labels.data).hexdigest(), *images.paths])
