@@ -205,7 +205,14 @@ def _dassl() -> Any:
             f"Dassl cannot be imported ({first_line(error)}). Clone github.com/KaiyangZhou/Dassl.pytorch, put it on "
             "PYTHONPATH and install pandas and wilds; or leave out --engine dassl."
         ) from None
+    allow_warnings()
     return dassl
+
+
+def allow_warnings() -> None:
+    """Importing Dassl switches off every logger's warnings, for the whole process."""
+    if is_imported() and logging.root.manager.disable == logging.WARNING:
+        logging.disable(logging.NOTSET)
 
 
 # What follows serves `train.py --engine dassl` and `train.py --import their_trainer`.

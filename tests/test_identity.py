@@ -59,6 +59,13 @@ def test_a_model_keeps_its_split_and_names_when_images_are_added_and_moved(store
     assert results("moved")["trained_on"] == 0 and results("moved")["correct"] == results("run")["correct"]
 
 
+def test_training_on_from_a_model_takes_added_images_and_keeps_what_was_held_out(shapes, trained):
+    add_images(shapes)
+    data = train(f"--data shapes --no-train MODEL.INIT_WEIGHTS {trained}").data
+    assert len(data.train) + len(data.test) == 18 + 12 and "another class" in data.classnames
+    assert set(scored(trained)) < {(Path(path).name, Path(path).parent.name) for path in data.test.paths}
+
+
 def test_every_route_to_a_training_image_says_so(shapes, trained):
     everything = "DATASET.TEST_PERCENT 1"
     routes = {
@@ -102,7 +109,7 @@ def test_choosing_on_test_images_is_flagged(command, shapes):
     assert "6 of the 6 test images also chose" in cli(command) and "chose its epoch or settings" in cli("report")
 
 
-def test_changed_inputs_under_old_names_are_refused_and_a_moved_project_resumes(shapes, trained, monkeypatch):
+def test_a_moved_project_resumes(shapes, trained, monkeypatch):
     Path("project").mkdir()
     shapes.rename("project/shapes")
     shutil.copytree(trained, "project/start")
@@ -116,6 +123,9 @@ def test_changed_inputs_under_old_names_are_refused_and_a_moved_project_resumes(
     shutil.rmtree("../project")
     assert "Resuming after epoch 1" in cli(command) and results("run")["model_sha256"] == before["model_sha256"]
 
+
+def test_changed_images_under_old_names_are_refused(shapes):
+    cli(command := f"{COOP} --data shapes --output-dir run {BRIEF}")
     for part, message in {"test": "images or classes to test on", "train": "training images has changed"}.items():
         row = next(
             row for row in csv.DictReader(Path("run/split.csv").read_text().splitlines()) if row["split"] == part

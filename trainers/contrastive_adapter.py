@@ -60,7 +60,7 @@ class ContrastiveAdapter(Adapter):
         if self.settings.VARIANT != PUBLISHED:
             raise InputError("TRAINER.CONTRASTIVEADAPTER.VARIANT v1 only reads stored runs. Leave it out to train.")
         images, text, held = train(), self.prepare(classes), val() if val else None
-        guesses, optimizer = (images.features @ text.T).argmax(1), self.sgd()
+        guesses, optimizer = (images.features @ text[0].T).argmax(1), self.sgd()
         steps, best = 0, (-1.0, 0, self.state_dict())
         for epoch in progress(range(self.settings.EPOCHS), "Epochs"):
             self.train()
@@ -99,7 +99,7 @@ class ContrastiveAdapter(Adapter):
             yield
 
     def _balanced_epoch(self, images: Features, guesses: Tensor, text: Tensor) -> Iterator[None]:
-        groups, size = images.labels * len(text) + guesses, self.settings.GROUP_SIZE
+        groups, size = images.labels * text.shape[1] + guesses, self.settings.GROUP_SIZE
         members = [(groups == group).nonzero()[:, 0] for group in groups.unique()]
         drawn = torch.cat(
             [rows[torch.ones(len(rows)).multinomial(size, replacement=len(rows) < size)] for rows in members]

@@ -31,6 +31,7 @@ def import_modules(names: Sequence[str]) -> list[ModuleType]:
             modules.append(importlib.import_module(Path(name).stem if is_file else name))
         except ModuleNotFoundError as error:
             raise InputError(f"--import {name} failed: {error}. Install it, or add its folder to PYTHONPATH.") from None
+    dassl.allow_warnings()
     return modules
 
 

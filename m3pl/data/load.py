@@ -37,9 +37,9 @@ def load_data(
     settings, dataset = cfg.DATASET, None
     root = settings.ROOT or os.environ.get("DATA", "")
     if in_memory:
-        data = take_images_in_memory(in_memory, settings, earlier)
+        data = take_images_in_memory(in_memory, settings, earlier, trains=trains)
     elif settings.PATH:
-        data = read_own_images(settings, earlier)
+        data = read_own_images(settings, earlier, trains=trains)
     elif settings.NAME:
         dataset = DATASETS.get(settings.NAME)(root)
         data = replace(dataset.read(), template=dataset.template, ensemble_template=dataset.ensemble_template)

@@ -35,7 +35,7 @@ def own_root(settings: CfgNode) -> Path:
     return path if path.is_dir() else Path(settings.IMAGE_FOLDER or path.parent)
 
 
-def read_own_images(settings: CfgNode, earlier: OwnLayout | None = None) -> Splits:
+def read_own_images(settings: CfgNode, earlier: OwnLayout | None = None, *, trains: bool = True) -> Splits:
     """``earlier`` is what a saved model was trained with."""
     path, root = Path(settings.PATH), own_root(settings)
     named = {"path": settings.PATH_COLUMN, "label": settings.LABEL_COLUMN, "split": settings.SPLIT_COLUMN}
@@ -47,11 +47,11 @@ def read_own_images(settings: CfgNode, earlier: OwnLayout | None = None) -> Spli
     _check_class_count(rows, str(path))
     if not path.is_dir() and not any(row.part for row in rows):
         _warn_of_part_folders(rows, path)
-    return _split(root, rows, _readable(root, rows, skip=settings.SKIP_UNREADABLE), settings, earlier)
+    return _split(root, rows, _readable(root, rows, skip=settings.SKIP_UNREADABLE), settings, earlier, trains)
 
 
 def take_images_in_memory(
-    labelled: Sequence[tuple[Image.Image, str]], settings: CfgNode, earlier: OwnLayout | None = None
+    labelled: Sequence[tuple[Image.Image, str]], settings: CfgNode, earlier: OwnLayout | None, *, trains: bool
 ) -> Splits:
     """Each image's path is made from its content, so that caches notice another image."""
     pictures, rows, marks = {}, [], {}
@@ -69,7 +69,7 @@ def take_images_in_memory(
     _warn_of_doubts({f"item {number}": picture.info[DOUBT] for number, picture in enumerate(pictures.values())})
     rows = _in_one_spelling(rows)
     _check_class_count(rows, "The list of images")
-    return replace(_split(Path(), rows, marks, settings, earlier), in_memory=pictures)
+    return replace(_split(Path(), rows, marks, settings, earlier, trains), in_memory=pictures)
 
 
 def _in_one_spelling(rows: Sequence[Row]) -> list[Row]:
@@ -95,10 +95,12 @@ def _warn_of_part_folders(rows: Sequence[Row], table: Path) -> None:
         )
 
 
-def _class_names(rows: Sequence[Row], settings: CfgNode, earlier: OwnLayout | None) -> dict[str, str]:
+def _class_names(
+    rows: Sequence[Row], settings: CfgNode, earlier: OwnLayout | None, *, is_known: bool
+) -> dict[str, str]:
     """By label, in the classes' order: sorted, or as a saved model has these same classes."""
     labels, saved = sorted({row.label for row in rows}), earlier.names if earlier else {}
-    given = saved if saved.keys() >= set(labels) else {}
+    given = saved if is_known or saved.keys() >= set(labels) else {}
     given = read_name_map(Path(settings.CLASSNAMES), set(labels)) if settings.CLASSNAMES else given
     names = {label: unicodedata.normalize("NFC", given.get(label, label)) for label in labels}
     check_class_names(list(names.values()))
@@ -110,14 +112,23 @@ def _class_names(rows: Sequence[Row], settings: CfgNode, earlier: OwnLayout | No
     return names
 
 
-def _split(root: Path, rows: list[Row], marks: dict[str, str], settings: CfgNode, earlier: OwnLayout | None) -> Splits:
+def _split(
+    root: Path, rows: list[Row], marks: dict[str, str], settings: CfgNode, earlier: OwnLayout | None, trains: bool
+) -> Splits:
     """``marks`` are the fingerprints of the images that can be read."""
     # Sorted, so that the order of a table's lines changes neither the split nor the shots.
     readable = sorted(row for row in rows if row.path in marks)
     is_given = any(row.part in ("val", "test") for row in readable)
-    kept = [] if is_given or earlier is None else _in_earlier_parts(readable, marks, earlier)
-    names = _class_names(kept or rows, settings, earlier)
-    rows = kept or _with_parts(readable, settings)
+    kept, added = ([], readable) if is_given or earlier is None else _in_earlier_parts(readable, marks, earlier)
+    if kept and added and not trains:
+        warn(
+            f"{len(added):,} images are new or changed since training, and are left out: "
+            f"{listing((row.path for row in added), 3)}. "
+            "To test on them, give them alone to --data, with DATASET.TEST_PERCENT 1."
+        )
+        added = []
+    names = _class_names(kept + added if kept else rows, settings, earlier, is_known=bool(kept))
+    rows = sorted(kept + (_with_parts(added, settings) if added else []))
     _check_parts(rows, marks)
     groups = sorted({row.group for row in rows} - {""})
     label_of, group_of = ({name: index for index, name in enumerate(each)} for each in (names, groups))
@@ -134,29 +145,24 @@ def _split(root: Path, rows: list[Row], marks: dict[str, str], settings: CfgNode
     return replace(data, layout=layout, fingerprints=marks)
 
 
-def _in_earlier_parts(rows: Sequence[Row], marks: dict[str, str], earlier: OwnLayout) -> list[Row]:
-    """The rows in the split that a saved model had; none if these are mostly other images."""
+def _in_earlier_parts(rows: Sequence[Row], marks: dict[str, str], earlier: OwnLayout) -> tuple[list[Row], list[Row]]:
+    """The rows that a saved model had, in their parts, and the others. If it had mostly other images, it had none."""
     places, present = defaultdict(list), {marks[row.path] for row in rows}
     for part, listed in earlier.parts.items():
         for mark in listed:
             places[mark].append(part)
     if not places or 2 * len(present & places.keys()) < len(places):
-        return []
+        return [], list(rows)
     kept, added = [], []
     for row in rows:
         if places[marks[row.path]]:
             kept.append(row._replace(part=places[marks[row.path]].pop(0)))
         else:
-            added.append(row.path)
+            added.append(row)
     say("Keeping the split that the model was trained with")
-    if added:
-        warn(
-            f"{len(added):,} images are new or changed since training, and are left out: {listing(added, 3)}. "
-            "To test on them, give them alone to --data, with DATASET.TEST_PERCENT 1."
-        )
     if lost := sum(part != "train" for parts in places.values() for part in parts):
         warn(f"{lost:,} of the images that were held out from training are no longer there.")
-    return kept
+    return kept, added
 
 
 def _warn_of_doubts(doubts: dict[str, str]) -> None:

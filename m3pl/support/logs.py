@@ -22,15 +22,14 @@ class _PassOn(logging.Handler):
             LOGGER.handle(record)
 
 
-# A run's log.txt gets every line, whatever level the application has set for LOGGER.
+# A run's log.txt gets every line, whatever the application has set for logging.
 _EVERY_LINE = logging.getLogger("m3pl.run")
-_EVERY_LINE.setLevel(logging.INFO)
 _EVERY_LINE.addHandler(_PassOn())
 _EVERY_LINE.propagate = False
 
 
 def say(text: str, level: int = logging.INFO) -> None:
-    _EVERY_LINE.log(level, text)
+    _EVERY_LINE.handle(_EVERY_LINE.makeRecord(_EVERY_LINE.name, level, "", 0, text, (), None))
 
 
 def warn(text: str) -> None:
