@@ -248,6 +248,7 @@ def test_a_runs_own_split_reads_back_with_its_classes_in_their_order():
         ("c.json", '{"0": ["n02123045", "big cat"], "1": ["n02099601", "dog"], "2": ["n02526121", "eel"]}'),
         ("c.json", '[{"id": 1, "name": "dog"}, {"id": 0, "name": "big cat"}, {"id": 2, "name": "eel"}]'),
         ("c.csv", "id,name\n0,big cat\n1,dog\n2,eel"),
+        ("c.csv", "My classes\n\nid,name\n0,big\xa0cat\n1,dog\n2,eel"),
         ("c.csv", "big cat;0\ndog;1\neel;2"),
         ("c.csv", "id,name,count\n0,big cat,5\n1,dog,5\n2,eel,9"),
         ("c.txt", "0 big cat\n1 dog\n2 eel"),

@@ -164,6 +164,12 @@ def test_a_forks_variants_stay_apart_and_an_unplaced_evaluation_is_left_out():
     assert "somewhere/seed1/log.txt nor its folders say what its model was trained on" in cli("report")
 
 
+def test_a_copied_log_counts_once_whatever_its_folder_says():
+    for folder in ("seed1", "seed2"):
+        their_log(f"output/dtd/CoOp/mine_16shots/{folder}/log.txt", 70)
+    assert figures() == {("few_shot", "16 shots", 70, "1")} and "says seed 1, and its folder 2" in cli("report")
+
+
 def test_the_newest_finished_log_counts(capsys):
     run = "output/dtd/CoOp/mine_16shots"
     their_log(f"{run}/seed1/log.txt", 31)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clip_patch.errors import InputError
+from m3pl.data.columns import HEADER_WITHIN_LINES
 from m3pl.data.sheets import (
     DELIMITERS,
     MAX_TABLE_BYTES,
@@ -29,21 +30,27 @@ _WRAPPERS = ("id2label", "label2id", "names", "classes", "classnames", "class_na
 
 
 def read_class_list(path: Path) -> list[str]:
-    """A name a line, perhaps beside an id; or JSON."""
+    """A name a line, perhaps beside an id; a table with a column of names; or JSON."""
+    return [" ".join(name.split()) for name in _listed_names(path)]
+
+
+def _listed_names(path: Path) -> list[str]:
     if path.suffix.lower() == ".json":
         return [name for _, name in _by_id(_json_pairs(path, "class list"))]
     if path.suffix.lower() == ".xlsx":
         lines = list(read_sheets(path, "class list")[0].lines)
-        return _from_columns(lines) or [", ".join(filter(None, line.cells)) for line in lines]
+        return _from_columns(lines, titled=True) or [", ".join(filter(None, line.cells)) for line in lines]
     text = read_text(path, "class list", MAX_TABLE_BYTES)
-    names = [name for line in text.splitlines() if (name := line.strip().strip(DELIMITERS).strip('"').strip())]
     for sheet in text_sheets(text, path):
         lines = list(sheet.lines)
-        # A line of one cell may only have another delimiter, unless this is the last to try.
-        is_cut = sheet.delimiter == DELIMITERS[-1] or any(len(line.cells) > 1 for line in lines[:1])
-        is_table = is_cut and path.suffix.lower() in (".csv", ".tsv")
-        if len(lines) == len(names) and (found := _from_columns(lines, titled=is_table)):
+        # Lines of one cell may only have another delimiter, unless this is the last to try.
+        is_cut = sheet.delimiter == DELIMITERS[-1] or 2 * sum(len(line.cells) > 1 for line in lines) > len(lines)
+        if found := _from_columns(lines, titled=is_cut and path.suffix.lower() in (".csv", ".tsv")):
+            _refuse_open_quotes(lines, path)
             return found
+    names = [name for line in text.splitlines() if (name := line.strip().strip(DELIMITERS).strip('"').strip())]
+    if 2 * sum(bool(re.match(rf"\d+[{DELIMITERS}]\D", name)) for name in names) > len(names):
+        raise InputError(f"{path} seems to have ids beside its names. Put the header 'id,name' above them.")
     numbered = [re.fullmatch(r"(\d+|n\d{8})([.:)]?) +(.+)", name) for name in names]
     if len(names) > 1 and all(numbered) and _are_ids([match[1] for match in numbered if match]):
         rest = [match[3] for match in numbered if match]
@@ -94,9 +101,7 @@ def _table_readings(path: Path, labels: Collection[str]) -> list[Pairs]:
 
 def _sheet_readings(sheet: Sheet, labels: Collection[str], path: Path) -> list[Pairs]:
     lines = list(sheet.lines)
-    for number, cells in lines:
-        if any(cell in labels for cell in cells) and any("\n" in cell for cell in cells):
-            raise InputError(f"Line {number} of {path} opens a quote that is not closed on that line. Close it.")
+    _refuse_open_quotes([line for line in lines if any(cell in labels for cell in line.cells)], path)
     if lines and len(lines[0].cells) > 2 and (column := _name_column(lines[0].cells)) is not None:
         rows = [cells for _, cells in lines[1:] if len(cells) > column and cells[column]]
         others = (index for index in range(len(lines[0].cells)) if index != column)
@@ -108,6 +113,12 @@ def _sheet_readings(sheet: Sheet, labels: Collection[str], path: Path) -> list[P
         )
     pairs = [(cells[0], cells[1]) for cells in filled.values() if len(cells) == 2]
     return [pairs, [(second, first) for first, second in pairs]]
+
+
+def _refuse_open_quotes(lines: Sequence[Line], path: Path) -> None:
+    for number, cells in lines:
+        if any("\n" in cell for cell in cells):
+            raise InputError(f"Line {number} of {path} opens a quote that is not closed on that line. Close it.")
 
 
 def _name_column(titles: Sequence[str]) -> int | None:
@@ -122,7 +133,7 @@ def _are_ids(cells: Sequence[str]) -> bool:
     return not numbers or (numbers[0] <= 1 and numbers[-1] - numbers[0] == len(cells) - 1)
 
 
-def _from_columns(lines: Sequence[Line], *, titled: bool = True) -> list[str]:
+def _from_columns(lines: Sequence[Line], *, titled: bool) -> list[str]:
     """The names under a header, or beside a column of ids; none if the lines have neither."""
     rows = [cells for _, cells in lines]
     if len(rows) < 2:
@@ -133,8 +144,11 @@ def _from_columns(lines: Sequence[Line], *, titled: bool = True) -> list[str]:
             for reading in (pairs, [(key, name) for name, key in pairs]):
                 if _are_ids([key for key, _ in reading]):
                     return [name for _, name in _by_id(reading)]
-    if titled and (column := _name_column(rows[0])) is not None:
-        return [cells[column] for cells in rows[1:] if column < len(cells) and cells[column]]
+    for place, titles in enumerate(rows[:HEADER_WITHIN_LINES] if titled else ()):
+        # Below a title, a line of one cell could be a class that is called `label`.
+        if (column := _name_column(titles)) is not None and (len(titles) > 1 or not place):
+            below = [cells for cells in rows[place + 1 :] if len(cells) > 1 or len(titles) == 1]
+            return [cells[column] if column < len(cells) else "" for cells in below]
     return []
 
 

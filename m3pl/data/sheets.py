@@ -85,7 +85,7 @@ def _flat(record: dict[str, Any]) -> dict[str, Any]:
 
 def _json_lines(path: Path, kind: str) -> list[Any]:
     records = []
-    for number, line in enumerate(read_text(path, kind, MAX_TABLE_BYTES).split("\n"), 1):
+    for number, line in enumerate(io.StringIO(read_text(path, kind, MAX_TABLE_BYTES), newline=None), 1):
         try:
             records += [json.loads(line)] if line.strip() else []
         except (ValueError, RecursionError) as error:

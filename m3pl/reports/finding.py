@@ -56,7 +56,7 @@ def _read(folder: Path, top: Path, notes: list[str]) -> list[Record]:
     logs, newest = all_logs(folder) or [folder / LOG_FILE], dict[object, tuple[Path, Record]]()
     for log in logs:
         try:
-            record = read_log(log, top, problem)
+            record = read_log(log, top, problem, notes)
         except InputError as error:
             notes.append(f"Left out: {error}")
             continue

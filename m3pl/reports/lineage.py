@@ -27,7 +27,7 @@ def recipe_in(location: RunLocation | None) -> str:
     return "/".join(filter(None, (location.recipe, location.variant))) if location else ""
 
 
-def read_log(log: Path, top: Path, problem: str) -> Record:
+def read_log(log: Path, top: Path, problem: str, notes: list[str]) -> Record:
     """``top`` is the folder that was named to the report. With a ``problem``, the log's figure is not taken."""
     folder, location = log.parent, in_layout(log.parent)
     try:
@@ -50,6 +50,11 @@ def read_log(log: Path, top: Path, problem: str) -> Record:
     accuracy, epoch = None if problem else final_accuracy(log), arguments.get("load_epoch", "")
     is_last = not epoch or epoch == str(config.get("OPTIM.MAX_EPOCH", epoch))
     told_shots = _number(_SHOTS, model), _positive(config.get("DATASET.NUM_SHOTS")), _shots_by_folder(log, config)
+    by_folder, logged = _number(_SEED, parts[-2:]), _seed(config)
+    if None not in (by_folder, logged) and by_folder != logged and not model:
+        notes.append(
+            f"{log} says seed {logged}, and its folder {by_folder}. It counts unless it repeats that seed's figure."
+        )
     is_standard = location is not None and location.trainer == trainer
     own_recipe = _what_else_folders_say(folder, top, {trainer, dataset, *by_config})
     return Record(
@@ -59,7 +64,7 @@ def read_log(log: Path, top: Path, problem: str) -> Record:
         trainer,
         recipe_in(location) if is_standard else own_recipe or PurePosixPath(arguments.get("config_file", "")).stem,
         max(_first(*told_shots) or 0, 0),
-        _first(_number(_SEED, model), _seed(config), _number(_SEED, parts)),
+        _first(_number(_SEED, model), by_folder, logged),
         accuracy,
         "" if accuracy is not None else problem or "it has not finished",
         split=config.get("TEST.SPLIT", "test"),
@@ -69,6 +74,7 @@ def read_log(log: Path, top: Path, problem: str) -> Record:
         settings={} if accuracy is None else table_settings(config),
         traits={} if accuracy is None else {"code": "lineage", "epoch": "last" if is_last else epoch},
         origin={} if accuracy is None else {"starting model": bool(config.get("MODEL.INIT_WEIGHTS"))},
+        trial="" if logged is None or accuracy is None else f"{logged} {accuracy}",
     )
 
 
