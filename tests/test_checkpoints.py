@@ -130,6 +130,21 @@ def test_a_newer_format_asks_for_an_upgrade(trained):
         m3pl.load("newer.safetensors")
 
 
+def test_format_2_opens_whole():
+    """samples/format2 is CoOp on one shot of pocket_digits, with its logits on seeded noise. Never rewrite it."""
+    run = shutil.copytree(SAMPLES / "format2", "run")
+    classifier, pixels = m3pl.load(run), torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    assert_close(
+        classifier.logits(pixels), torch.tensor(json.loads(Path("run/logits.json").read_text())), atol=3e-4, rtol=0
+    )
+    assert (
+        classifier.checkpoint.sha256 == results(run)["model_sha256"] and len(classifier.checkpoint.history.trained) == 5
+    )
+    train("--eval-only --model-dir run --output-dir again")
+    assert all(results("again")[key] == results(run)[key] for key in ("correct", "tested_on", "origin"))
+    assert "(n=1)" in cli("report run again") and "(n=2)" not in cli("report run again")
+
+
 def test_format_1_opens_whole(tiny, tmp_path):
     """samples/format1 is the parity case `m3pl_uneven`, as this project trained and stored it. Never rewrite it."""
     case, run = Case("m3pl_uneven"), shutil.copytree(SAMPLES / "format1", "run")

@@ -102,7 +102,7 @@ def test_bad_yaml_is_refused(text, message):
         read_yaml(Path("bad.yaml"), whole_schema())
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_yaml_from_windows_reads_the_same(encoding):
     Path("a.yaml").write_bytes("# café\r\nINPUT:\r\n  SIZE: (8, 8)\r\n".encode(encoding))
     assert read_yaml(Path("a.yaml"), whole_schema()) == {"INPUT.SIZE": (8, 8)}

@@ -67,7 +67,7 @@ def test_it_resumes_exactly_and_only_with_the_same_teacher(ensemble_run, monkeyp
 
     shutil.rmtree("teacher")
     train("--config-file", ensemble_run / "config.yaml", "--output-dir teacher OPTIM.MAX_EPOCH 1 TEST.NO_TEST True")
-    assert "TEACHER_SHA256" in refusal(command, "broken", SHORT)
+    assert "the teacher has changed" in refusal(command, "broken", SHORT)
 
 
 def test_micro_batches_keep_the_gradients(ensemble_run):

@@ -276,6 +276,11 @@ def test_a_shots_file_is_reported_under_its_own_number_of_shots():
     assert results("listed")["shots"] == 1 and results("listed")["origin"] == results("drawn")["origin"]
 
 
+def test_a_model_of_own_images_is_not_taken_for_one_of_the_usual_source(trained):
+    train(f"--eval-only --model-dir {trained} {FASHION} DATASET.TEST_SHOTS 1")
+    assert f"{results(trained)['data_path']} (source)" in cli("report")
+
+
 def test_an_export_names_no_local_path(shapes):
     cli(COOP, "--data shapes --output-dir run", BRIEF)
     cli("export run -o model.safetensors")

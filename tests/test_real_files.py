@@ -77,6 +77,14 @@ def test_a_class_may_be_called_train(classes):
     assert load("d").classnames == classes
 
 
+def test_a_name_map_in_the_folder_is_no_table_of_images_and_a_real_one_is_named(caplog):
+    lay_out("d/{label}/{name}.png")
+    write("d/names.csv", "id,label", "cat,kitten", "dog,puppy")
+    assert load("d").classnames == ("cat", "dog") and "names.csv" not in caplog.text
+    write("d/labels.csv", "file,label", *lines("{label}/{name}.png,{part}"))
+    assert load("d").classnames == ("cat", "dog") and "For the labels in" in caplog.text
+
+
 def test_one_class_in_two_spellings():
     for part, form in {"train": "NFC", "test": "NFD"}.items():
         for name in ("café", "tea"):

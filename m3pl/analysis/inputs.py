@@ -83,7 +83,7 @@ class Target:
         cfg = to_node(flat | {"SEED": max(flat["SEED"], 0)})
         model = subject.classifier.checkpoint
         recall_history(model, image_root(cfg))
-        layout = model.history and model.history.layout
+        layout = model.history.layout if model.history else None
         if layout and not named and any(flat[key] != model.config.get(key, flat[key]) for key in SPLITTING):
             layout = None  # the evaluation that is analysed asked for another split
         data = load_data(cfg, trains=False, seen=model.seen, earlier=layout)

@@ -65,7 +65,7 @@ def read_table(path: Path, named: Mapping[str, str]) -> Table:
     """``named`` holds the titles that the user gave, by role."""
     sheet, titles = _find_header(path, named)
     lines = [Line(number, cells + [""] * (len(titles) - len(cells))) for number, cells in sheet.lines]
-    columns = {}
+    columns: dict[str, int] = {}
     for role in _TITLES:
         found = _candidates(titles, role, named)
         if named.get(role) not in (None, "", NO_COLUMN) and not found:

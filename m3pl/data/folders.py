@@ -8,7 +8,7 @@ from pathlib import Path
 from clip_patch.errors import InputError
 from m3pl.data import sheets
 from m3pl.data.columns import NoHeader, read_table
-from m3pl.data.images import image_files, is_image, is_stray
+from m3pl.data.images import SUFFIXES, image_files, is_image, is_stray
 from m3pl.data.listing import subfolders
 from m3pl.data.rows import PART_NAMES, Row, part_named
 from m3pl.data.tables import read_image_table
@@ -30,10 +30,10 @@ def read_folder(root: Path, named: Mapping[str, str]) -> list[Row]:
                     "Sort the images into a folder for each class, or give a table to --data."
                 )
             warn(f"The classes in {top} are taken to be {listing(flat)}. If those are parts, add class folders.")
-    elif tables := _tables(top, named):
+    elif tables := [table for table in _tables(top, named) if _names_image_files(table)]:
         warn(f"The classes are taken from the folders in {top}. For the labels in {tables[0]}, give that to --data.")
     if not parts:
-        return _split_inside_classes(top, _class_rows(root, top, ""))
+        return _split_inside_classes(root, top, _class_rows(root, top, ""))
     if others := [name for name in subfolders(top) if name not in parts]:
         warn(
             f"{top} is read as {listing(parts)} folders, so {listing(others)} are left out. "
@@ -50,7 +50,7 @@ def _unwrapped(folder: Path) -> Path:
     """An archive often unpacks into one folder."""
     names = subfolders(folder)
     is_wrapper = len(names) == 1 and not part_named(names[0]) and subfolders(folder / names[0])
-    return _unwrapped(folder / names[0]) if is_wrapper and not _table_files(folder) else folder
+    return _unwrapped(folder / names[0]) if is_wrapper and not _table_files(folder) and not _loose(folder) else folder
 
 
 def _inside(part: Path) -> Path:
@@ -68,11 +68,15 @@ def _part_folders(top: Path) -> dict[str, str]:
     return {name: part_named(name) for name in inside if is_part(name)}
 
 
-def _class_rows(root: Path, folder: Path, part: str) -> list[Row]:
-    if loose := [
+def _loose(folder: Path) -> list[str]:
+    return sorted(
         file.name for file in folder.iterdir() if not is_stray(file.name) and file.is_file() and is_image(file)
-    ]:
-        warn(f"Images in {folder} lie in no class folder, and are left out: {listing(sorted(loose))}")
+    )
+
+
+def _class_rows(root: Path, folder: Path, part: str) -> list[Row]:
+    if loose := _loose(folder):
+        warn(f"Images in {folder} lie in no class folder, and are left out: {listing(loose)}")
     rows = []
     for label in subfolders(folder):
         found = [Row(file.relative_to(root).as_posix(), label, part) for file in image_files(folder / label)]
@@ -82,9 +86,9 @@ def _class_rows(root: Path, folder: Path, part: str) -> list[Row]:
     return rows
 
 
-def _split_inside_classes(top: Path, rows: list[Row]) -> list[Row]:
+def _split_inside_classes(root: Path, top: Path, rows: list[Row]) -> list[Row]:
     """As in cat/train and cat/test."""
-    depth = next((row.path.split("/").index(row.label) for row in rows if row.label != top.name), 0) + 1
+    depth = len(top.relative_to(root).parts) + 1
     below = ["".join(row.path.split("/")[depth:-1][:1]) for row in rows]
     inside: dict[str, set[str]] = {}
     for row, name in zip(rows, below, strict=True):
@@ -111,18 +115,23 @@ def _table_files(folder: Path) -> list[Path]:
 
 
 def _tables(folder: Path, named: Mapping[str, str]) -> list[Path]:
-    """The files in ``folder`` that have a column of images and their labels."""
-
-    def lists_images(file: Path) -> bool:
+    """The files in ``folder`` that have images and their labels. Failing that the faulty ones, to say their faults."""
+    sound, faulty = [], []
+    for file in _table_files(folder):
         try:
             read_table(file, named)
-        except NoHeader:
-            return False
-        except InputError:  # a faulty table is still one, and reading it will say why
-            return file.suffix.lower() != ".json"
-        return True
+            sound.append(file)
+        except InputError as error:
+            faulty += [] if isinstance(error, NoHeader) or file.suffix.lower() == ".json" else [file]
+    return sound or faulty
 
-    return list(filter(lists_images, _table_files(folder)))
+
+def _names_image_files(table: Path) -> bool:
+    try:
+        found = read_table(table, {})
+    except InputError:
+        return False
+    return any(Path(line.cells[found.columns["path"]]).suffix.lower() in SUFFIXES for line in found.lines)
 
 
 def _from_tables(root: Path, top: Path, named: Mapping[str, str]) -> list[Row]:

@@ -9,6 +9,7 @@ from typing import Any
 from clip_patch.errors import InputError
 from m3pl.config.defaults import OF_THE_EVALUATION, TEACHER, TEST_SHOTS, UNLABELLED, Flat
 from m3pl.config.protocols import GROUP_ROBUSTNESS, PROTOCOLS
+from m3pl.data.load import OWN_IMAGES
 from m3pl.methods.registry import METHODS, migrated
 from m3pl.runs import files as names
 from m3pl.runs.identity import SHORT, comparable
@@ -91,7 +92,9 @@ def read_record(folder: Path, recipe: str) -> Record:
         float(results["accuracy"]),
         split=results["split"],
         backbone=results["backbone"],
-        source=settings.get("DATASET.NAME", ""),
+        source=(settings.get("DATASET.PATH") or settings["DATASET.NAME"] or OWN_IMAGES)
+        if "DATASET.NAME" in settings
+        else "",
         chance=100 / len(results["per_class"]),
         test_shots=settings.get(TEST_SHOTS, 0),
         total=results["total"],

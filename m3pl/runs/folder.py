@@ -155,9 +155,8 @@ def set_aside_if_damaged(folder: Path) -> None:
             read_history(folder)
             if (folder / SHOTS_FILE).exists():
                 read_json(folder / SHOTS_FILE, "shots file")
-            if files and (
-                TRAINER not in config or (config.get("TEST.FINAL_MODEL") == "best_val" and BEST not in files)
-            ):
+            has_lost_best = files and config.get("TEST.FINAL_MODEL") == "best_val" and BEST not in files
+            if has_lost_best or (TRAINER not in config and (files or (folder / RESULTS_FILE).exists())):
                 raise InputError(f"{folder} has lost its best model or its settings")
             return
         except InputError as error:

@@ -6,7 +6,7 @@ import csv
 import io
 import os
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ class History:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> History:
-        return cls(**content | {"layout": content["layout"] and OwnLayout(**content["layout"])})
+        return replace(cls(**content), layout=content["layout"] and OwnLayout(**content["layout"]))
 
 
 def read_history(folder: Path) -> History | None:

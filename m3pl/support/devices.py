@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
+from pathlib import Path
 
 import torch
 
@@ -102,6 +103,9 @@ def peak_memory_mb(device: torch.device) -> float | None:
         return torch.cuda.max_memory_allocated(device) / 2**20
     if sys.platform == "win32":
         return None
+    status = Path("/proc/self/status")  # on Linux, getrusage starts from the parent's peak
+    if status.exists() and (peak := status.read_text().partition("VmHWM:")[2].split()):
+        return int(peak[0]) / 2**10
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
