@@ -48,7 +48,8 @@ def assert_same_run(folder, other):
 
 
 def test_every_method_gives_the_same_prompts_in_two_processes(free_port, ensemble_run, tiny_siglip):
-    runs = {name: (name, "") for name in METHODS.all()} | {
+    runs = {name: (name, "TRAINER.M3PL.N_PROMPTS 3" if "M3PL" in name else "") for name in METHODS.all()} | {
+        "ProDA": ("ProDA", "TRAINER.PRODA.N_PROMPTS 8"),
         **{name: (name, f"TRAINER.{name.upper()}.C 0.01") for name in ("LinearProbe", "DFR")},
         "WiSEFT": ("WiSEFT", "TRAINER.WISEFT.LR 0.1"),
         "ContrastiveAdapter": ("ContrastiveAdapter", "TRAINER.CONTRASTIVEADAPTER.EPOCHS 2"),

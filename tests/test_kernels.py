@@ -93,11 +93,13 @@ def test_the_gpus_whole_benchmark_can_finish(capsys):
     assert all(row in printed for row in ("B=224, C=199, half precision, COMPILE", "M3PLSRC", "M3PL+CRAFT", "float16"))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("backbone", ["pocket", "siglip"])
-def test_a_gpus_way_without_copies_gives_the_plain_step(backbone, tiny_siglip, monkeypatch):
-    clip = Backbone(find_weights(str(tiny_siglip) if backbone == "siglip" else backbone))
+def test_a_gpus_way_without_copies_gives_the_plain_step(backbone, dtype, tiny_siglip, monkeypatch):
+    clip = Backbone(find_weights(str(tiny_siglip) if backbone == "siglip" else backbone), dtype)
     logits, gradient = step_on(clip)
     monkeypatch.setattr(kernels, "copies_are_cheap", lambda _: False)
     own_logits, own_gradient = step_on(clip)
-    assert_close(own_logits, logits, atol=1e-4, rtol=0)
-    assert 0 < (own_gradient - gradient).norm() < 1e-5 * gradient.norm()  # other kernels round otherwise
+    assert_close(own_logits, logits, atol=1e-4 if dtype == torch.float32 else 0.1, rtol=0)
+    most = 1e-5 if dtype == torch.float32 else 0.01
+    assert 0 < (own_gradient - gradient).norm() < most * gradient.norm()  # other kernels round otherwise
