@@ -79,6 +79,8 @@ def test_bad_input_gets_one_line_and_leaves_nothing(arguments, message):
 
 
 def test_keys_of_an_idle_method_draw_a_warning():
+    borrowed = "--config-file configs/trainers/CoOp/pocket.yaml TRAINER.NAME ZeroshotCLIP DATASET.NAME PocketDigits"
+    assert "does not read" not in cli("train --no-train", borrowed)
     assert "does not read TRAINER.MAPLE.N_CTX" in cli("train --no-train", QUICK, "TRAINER.MAPLE.N_CTX 4")
     assert "Warning" not in cli("train --no-train", QUICK)
 

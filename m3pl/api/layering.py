@@ -49,7 +49,8 @@ def warn_of_idle_keys(layers: Layers, kind: MethodKind) -> None:
     flat = layers.flat()
     chosen_by = [each.key for each in METHODS.selectors.values() if each.choices.get(flat[each.key]) == kind.name]
     read = {*kind.schema, *chosen_by}
-    idle = [key for key in METHODS.schema() if layers.strength(key) and key not in read]
+    weakest = 1 if kind.method.learns else 3  # zero-shot borrows another method's recipe files
+    idle = [key for key in METHODS.schema() if layers.strength(key) >= weakest and key not in read]
     idle += [key for key in kind.method.ignored_keys if layers.strength(key) and flat[key] != layers.defaults[key]]
     if idle:
         warn(f"{kind.name} does not read {listing(idle)}. Its own keys start with TRAINER.{kind.node}.")
