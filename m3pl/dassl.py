@@ -288,7 +288,7 @@ def host_for(plan: RunPlan, core: Trainer | None, model: str, epoch: int | None)
 
 def _last_epoch(model: str) -> int | None:
     """None where there is a best model, which is what Dassl's trainers then load."""
-    files = {key: path for child in Path(model).glob("*") for key, path in store.saved_files(child).items()}
+    files = store.saved_in_run(Path(model))
     return None if not model or store.BEST in files else store.latest_epoch(files) or None
 
 

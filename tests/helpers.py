@@ -107,3 +107,13 @@ def at_step(monkeypatch, number, action):
 
 def interrupt(_):
     raise KeyboardInterrupt
+
+
+def assert_resumes_exactly(command, options, monkeypatch, stop_at):
+    """``command`` ends in --output-dir."""
+    train(command, "whole", options)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        at_step(patch, stop_at, interrupt)
+        train(command, "broken", options)
+    train(command, "broken", options)
+    assert_identical(learnt("broken"), learnt("whole"))

@@ -11,7 +11,7 @@ from m3pl.methods import Edit, Method, Site, Wording
 from m3pl.methods.registry import METHODS, MethodKind
 from m3pl.training.plan import Resources
 from m3pl.verification import contract
-from tests.helpers import FASHION, assert_identical, at_step, cli, interrupt, learnt, refusal, results, train
+from tests.helpers import FASHION, assert_identical, assert_resumes_exactly, cli, refusal, results, train
 
 ALL = list(METHODS.all())
 SHARED = {"pocket": Resources(), "siglip": Resources()}
@@ -193,12 +193,7 @@ def test_the_schedule_scales_each_groups_rate(registered):
 def test_dropout_resumes_exactly(registered, monkeypatch):
     command = f"--trainer {registered(DropsOut)} {FASHION} --seed 1 --output-dir"
     short = "DATASET.NUM_SHOTS 1 OPTIM.MAX_EPOCH 3 DATALOADER.TRAIN_X.BATCH_SIZE 5 TEST.NO_TEST True"
-    train(command, "whole", short)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        at_step(patch, 3, interrupt)
-        train(command, "broken", short)
-    train(command, "broken", short)
-    assert_identical(learnt("broken"), learnt("whole"))
+    assert_resumes_exactly(command, short, monkeypatch, stop_at=3)
 
 
 def test_buffers_reach_the_best_model_and_the_export(registered, shared_shapes):

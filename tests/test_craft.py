@@ -21,7 +21,7 @@ from m3pl.methods.step import Part
 from m3pl.trainers import craft
 from m3pl.verification import tiny_clip
 from tests import miniatures
-from tests.helpers import FASHION, assert_identical, at_step, cli, interrupt, learnt, picture, refusal, results, train
+from tests.helpers import FASHION, assert_resumes_exactly, cli, learnt, picture, refusal, results, train
 from tests.parity.cases import Case
 from tests.parity.checks import LOSSES, check_evaluation, check_training, close, close_gradients
 
@@ -193,10 +193,4 @@ def test_a_folder_that_copies_the_test_images_is_refused(shapes):
 def test_a_run_with_a_target_resumes_exactly(monkeypatch):
     command = f"--trainer CRAFT {FASHION} --seed 1 --output-dir"
     options = f"{SMALL} DATASET.UNLABELLED pocket_digits TEST.NO_TEST True"
-    train(command, "whole", options)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        at_step(patch, 5, interrupt)
-        train(command, "broken", options)
-    train(command, "broken", options)
-    assert_identical(learnt("broken"), learnt("whole"))
+    assert_resumes_exactly(command, options, monkeypatch, stop_at=5)

@@ -22,7 +22,7 @@ from m3pl.runs.checkpoint import Checkpoint, read_safetensors
 from m3pl.runs.files import CONFIG_FILE, HISTORY_FILE, LOCK_FILE, RESULTS_FILE, SHOTS_FILE, SPLIT_FILE
 from m3pl.runs.history import History, read_history
 from m3pl.runs.identity import tested_on
-from m3pl.runs.store import BEST, latest, saved_files
+from m3pl.runs.store import BEST, latest, saved_in_run
 from m3pl.support.logs import warn
 from m3pl.support.storage import PARTIAL_SUFFIX, csv_lines, read_json, write_atomically, write_json
 
@@ -54,7 +54,7 @@ def earlier_config(folder: Path) -> Flat:
     """The settings, as they were stored, of the run that left something of worth here; empty if there is none."""
     if not (folder / CONFIG_FILE).exists():
         return {}
-    has_worth = (folder / RESULTS_FILE).exists() or _checkpoints(folder)
+    has_worth = (folder / RESULTS_FILE).exists() or saved_in_run(folder)
     return flatten(load_yaml(folder / CONFIG_FILE)) if has_worth else {}
 
 
@@ -68,15 +68,11 @@ def earlier_results(folder: Path) -> dict[str, Any]:
     return results if isinstance(results, dict) and results.keys() >= needed else {}
 
 
-def _checkpoints(folder: Path, *, lineage: bool = True) -> dict[str, Path]:
-    return {key: path for child in folder.glob("*") for key, path in saved_files(child, lineage=lineage).items()}
-
-
 def check_same_run(cfg: CfgNode, data: Splits, history: History | None) -> None:
     """Refuse to mix this run with another where it writes or resumes from. Only training has a ``history``."""
     for folder in dict.fromkeys(Path(name) for name in (cfg.OUTPUT_DIR, cfg.RESUME) if name):
         before = earlier_config(folder)
-        if history and not before and _checkpoints(folder):
+        if history and not before and saved_in_run(folder):
             raise InputError(
                 f"{folder} holds checkpoints without a {CONFIG_FILE}, as the lineage's runs do, and cannot be resumed. "
                 "Choose another --output-dir; MODEL.INIT_WEIGHTS starts from those prompts."
@@ -124,7 +120,7 @@ def _changed_inputs(folder: Path, data: Splits, earlier: History | None, history
 
 def check_own_record(folder: Path, model: Checkpoint) -> None:
     """An evaluation may replace only the record of the same model, or of one that was trained again in its place."""
-    results, own = earlier_results(folder), _checkpoints(folder, lineage=False)
+    results, own = earlier_results(folder), saved_in_run(folder, lineage=False)
     if own and (folder / CONFIG_FILE).exists():
         final = read_safetensors(own.get(BEST) or latest(own) or model.path)
         if final.unfinished:
@@ -149,7 +145,7 @@ def set_aside_if_damaged(folder: Path) -> None:
         return
     with claimed(folder):
         try:
-            files, config = _checkpoints(folder, lineage=False), earlier_config(folder)
+            files, config = saved_in_run(folder, lineage=False), earlier_config(folder)
             for path in files.values():
                 read_safetensors(path)
             read_history(folder)

@@ -25,6 +25,10 @@ def saved_files(folder: Path, *, lineage: bool = True) -> dict[str, Path]:
     return found
 
 
+def saved_in_run(run: Path, *, lineage: bool = True) -> dict[str, Path]:
+    return {key: path for child in run.glob("*") for key, path in saved_files(child, lineage=lineage).items()}
+
+
 def latest_epoch(files: dict[str, Path]) -> int:
     return max((int(key) for key in files if key != BEST), default=0)
 
