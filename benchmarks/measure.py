@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.bench import Bench
 from clip_patch import kernels
-from m3pl.support.devices import peak_memory_mb
+from m3pl.support.devices import peak_memory_mb, reset_peak_memory
 
 T = TypeVar("T")
 Work = Callable[[], object]
@@ -84,10 +83,7 @@ def fastest_product(bench: Bench, dtype: torch.dtype) -> float:
 
 def peak_gigabytes(work: Work, device: torch.device) -> float:
     """While ``work`` runs: the GPU's allocated memory, or the whole process's resident memory."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    elif (reset := Path("/proc/self/clear_refs")).exists():
-        reset.write_text("5")
+    reset_peak_memory(device)
     work()
     return (peak_memory_mb(device) or float("nan")) * 2**20 / 1e9
 

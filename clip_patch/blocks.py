@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -150,14 +151,23 @@ def attend_once(query: Tensor, tokens: Tensor, project: FrozenLinear, heads: int
 class TrainableBlock(nn.Module, Block):
     """An unfolded copy under OpenAI's tensor names. Its weights are float32, and its products run in ``dtype``."""
 
-    def __init__(self, state: Mapping[str, Tensor], spec: TowerSpec, dtype: torch.dtype) -> None:
+    def __init__(self, state: Mapping[str, Tensor], spec: TowerSpec, dtype: torch.dtype, norms_only: bool) -> None:
         super().__init__()
         self.spec, self.dtype, hidden = spec, dtype, len(state["mlp.c_fc.weight"])
         with torch.device("meta"):  # nothing is drawn for tensors that are replaced at once
             self.ln_1, self.ln_2 = (nn.LayerNorm(spec.width, spec.eps) for _ in range(2))
-            self.attn = nn.MultiheadAttention(spec.width, spec.heads)
-            self.mlp = nn.ModuleDict({"c_fc": nn.Linear(spec.width, hidden), "c_proj": nn.Linear(hidden, spec.width)})
-        self.load_state_dict({key: tensor.float().clone() for key, tensor in state.items()}, assign=True)
+            if not norms_only:
+                self.attn = nn.MultiheadAttention(spec.width, spec.heads)
+                layers = {"c_fc": nn.Linear(spec.width, hidden), "c_proj": nn.Linear(hidden, spec.width)}
+                self.mlp = nn.ModuleDict(layers)
+        learnt = self.state_dict().keys()
+        self.load_state_dict({key: state[key].float().clone() for key in learnt}, assign=True)
+        # Neither parameters nor buffers, so that no checkpoint holds them.
+        self._fixed = {key: tensor.to(dtype, copy=True) for key, tensor in state.items() if key not in learnt}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._fixed = {key: fn(tensor) for key, tensor in self._fixed.items()}
+        return super()._apply(fn, recurse)
 
     def qkv(self, states: Tensor) -> Tensor:
         return self._linear("attn.in_proj_", self.ln_1(states.float()))
@@ -172,7 +182,8 @@ class TrainableBlock(nn.Module, Block):
         return states + self._linear("mlp.c_proj.", activate(hidden, self.spec.activation))
 
     def _linear(self, stem: str, inputs: Tensor) -> Tensor:
-        weight, bias = (self.get_parameter(stem + part).to(self.dtype) for part in ("weight", "bias"))
+        find = self._fixed.__getitem__ if self._fixed else self.get_parameter
+        weight, bias = (find(stem + part).to(self.dtype) for part in ("weight", "bias"))
         return F.linear(inputs.to(self.dtype), weight, bias)
 
 

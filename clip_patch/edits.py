@@ -31,13 +31,15 @@ class Edit:
 
     ``tokens`` enter before the block, and travel on until other tokens replace them. In an image they stand
     beside the patches. In a sentence they overwrite the first n positions after any start token, or with
-    ``insert`` they go in before those positions. At block 0, without ``insert``, they fill a sentence's slots.
+    ``insert`` they go in before those positions. At block 0, without ``insert``, they fill a sentence's slots,
+    and pass an image's first norm. The edit after the last block can only hold a copy of the head.
     """
 
     tokens: Tensor | None = None  # (M, n, D)
     deltas: Mapping[Site, Delta] = field(default_factory=dict)
-    block: nn.Module | None = None  # from `copy_block`; it runs instead of the frozen one
+    block: nn.Module | None = None  # from `copy_block` or `copy_head`; it runs instead of the frozen one
     insert: bool = False
+    blend: float = 1.0  # the share of `tokens` in their mix with the earlier ones that they replace
 
     @property
     def keeps_weights(self) -> bool:

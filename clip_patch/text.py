@@ -49,6 +49,7 @@ class TextTransformer(Tower):
         self.longest_row = self.context_length - len(tokenizer.start) - 1  # without the start and end tokens
         weight = store.take("text_projection", spec.width, -1).T
         self.head = Projection(self.final_norm, weight, None if causal else store.take("text_bias", len(weight)))
+        self._projection = ("text_projection",) if causal else ("text_projection", "text_bias")
 
     def forward(self, hidden: TextStates, edits: Edits | None = None, *, recompute: bool = False) -> Tensor:
         """Unnormalised features (M, C, E)."""
@@ -63,6 +64,11 @@ class TextTransformer(Tower):
             framed = [row + [self.tokenizer.padding] * (self.context_length - len(row)) for row in framed]
         packs = pack(framed, chunk_tokens, self.table.device, causal=self.causal)
         return TextStates(packs, (None,) * len(packs), 0, chunk_tokens)
+
+    def looked_up(self, part: Pack) -> Tensor:
+        """A pack's states (1, T, D) at block 0."""
+        words = self.table[part.tokens.clamp(min=0)] * (part.tokens >= 0)[:, None]
+        return (words + self.positions[part.positions])[None]
 
     def advance(self, hidden: TextStates, edits: Edits, *, to: int) -> TextStates:
         """Run the blocks before ``to``."""
@@ -98,11 +104,11 @@ class TextTransformer(Tower):
         last = self.tower.layers - 1
         part, states = self._run(part, states, edits, layer, last)
         if layer > last:
-            return self.head.forward(states.index_select(1, part.ends))
+            return self.projected(states.index_select(1, part.ends), edits)
         part, states = self._enter(part, states, edits, last)
         block = edited(self.blocks[last], edits.get(last, NO_EDIT))
         attended = part.attend_from_ends(block, states, part.mask(len(states), self.dtype))
-        return self.head.forward(block.finish(states.index_select(1, part.ends), attended))
+        return self.projected(block.finish(states.index_select(1, part.ends), attended), edits)
 
     def _read_again(self, part: Pack, states: Tensor | None, edits: Edits, layer: int) -> Tensor:
         """`_read`, keeping no activations. The other kind of checkpoint keeps every chunk's graph."""
@@ -122,9 +128,7 @@ class TextTransformer(Tower):
         return features
 
     def _run(self, part: Pack, states: Tensor | None, edits: Edits, layer: int, stop: int) -> tuple[Pack, Tensor]:
-        if states is None:
-            words = self.table[part.tokens.clamp(min=0)] * (part.tokens >= 0)[:, None]
-            states = (words + self.positions[part.positions])[None]
+        states = self.looked_up(part) if states is None else states
         mask = cache(lambda part, sets: part.mask(sets, self.dtype))
         for index in range(layer, stop):
             part, states = self._enter(part, states, edits, index)
@@ -145,7 +149,8 @@ class TextTransformer(Tower):
         states, tokens = states.to(self.stream_dtype), tokens.to(self.stream_dtype)
         if edit.insert:
             return part.lengthened(tokens.shape[1]), part.insert(states, tokens)
-        return part, part.overwrite(states, tokens)
+        replaced = part.overwrite(states, tokens)
+        return part, replaced if edit.blend == 1 else states.lerp(replaced, edit.blend)
 
     def _with_tokens(self, done: TextStates, edits: Edits) -> Encoded:
         length = max(len(part.prefix) + max(part.lengths) for part in done.packs)

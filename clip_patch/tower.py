@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
 from .blocks import FrozenBlock, Norm, TrainableBlock
-from .edits import Edits
+from .edits import NO_EDIT, Edits
 from .errors import InputError
 from .kernels import FrozenLinear, standardise
 from .spec import TowerSpec
@@ -14,6 +16,9 @@ from .weights.store import WeightStore
 
 
 class Tower(nn.Module):
+    head: nn.Module
+    _projection: tuple[str, ...] = ()  # the names of its matrix and of any bias; none where a probe pools
+
     def __init__(self, store: WeightStore, prefix: str, norm: str, spec: TowerSpec, dtype: torch.dtype) -> None:
         super().__init__()
         self.tower, self.dtype = spec, dtype
@@ -26,16 +31,37 @@ class Tower(nn.Module):
 
     def copy_block(self, index: int) -> nn.Module:
         """A trainable copy of a block, for `Edit.block`."""
-        self._check_block(index)
-        stem = f"{self._prefix}.{index}."
-        state = {key.removeprefix(stem): tensor for key, tensor in self._unfolded().items() if key.startswith(stem)}
-        return TrainableBlock(state, self.tower, self.dtype).to(self.final_norm.gain.device)
+        return self.copy_blocks([index])[0]
+
+    def copy_blocks(self, indices: Iterable[int], *, norms_only: bool = False) -> nn.ModuleList:
+        """With ``norms_only``, the two norms are all that each copy learns and saves."""
+        whole, copies = self._unfolded(), nn.ModuleList()
+        for index in indices:
+            self._check_block(index)
+            stem = f"{self._prefix}.{index}."
+            state = {key.removeprefix(stem): tensor for key, tensor in whole.items() if key.startswith(stem)}
+            copies.append(TrainableBlock(state, self.tower, self.dtype, norms_only))
+        return copies.to(self.final_norm.gain.device)
+
+    def copy_head(self) -> nn.Module | None:
+        """A trainable copy of the final norm and projection, for the edit after the last block. None of a probe."""
+        if not self._projection:
+            return None
+        whole = self._unfolded()
+        copy = TrainableProjection(self.final_norm, *(whole[name] for name in self._projection))
+        return copy.to(self.final_norm.gain.device)
+
+    def projected(self, states: Tensor, edits: Edits) -> Tensor:
+        """Features (..., E) from the last states of the tokens that are read."""
+        features: Tensor = (edits.get(self.tower.layers, NO_EDIT).block or self.head).forward(states)
+        return features
 
     def first_edited(self, edits: Edits, layer: int) -> int:
         """From ``layer`` on, the first block that has an edit; the last block if none has."""
-        for index in edits:
+        blocks = [index for index, edit in edits.items() if not isinstance(edit.block, TrainableProjection)]
+        for index in blocks:
             self._check_block(index)
-        return min((index for index in edits if index >= layer), default=max(layer, self.tower.layers - 1))
+        return min((index for index in blocks if index >= layer), default=max(layer, self.tower.layers - 1))
 
     def _check_span(self, layer: int, to: int) -> None:
         if not layer <= to <= self.tower.layers:
@@ -58,3 +84,15 @@ class Projection(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         return self.linear.forward(standardise(states.float(), self.eps))
+
+
+class TrainableProjection(nn.Module):
+    def __init__(self, norm: Norm, matrix: Tensor, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(len(norm.gain), norm.eps)
+        self.norm.load_state_dict({"weight": norm.gain.clone(), "bias": norm.shift.clone()}, assign=True)
+        self.matrix = nn.Parameter(matrix.float().clone())  # (D, E)
+        self.bias = None if bias is None else nn.Parameter(bias.float().clone())
+
+    def forward(self, states: Tensor) -> Tensor:
+        return nn.functional.linear(self.norm(states.float()), self.matrix.T, self.bias)

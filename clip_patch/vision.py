@@ -31,6 +31,8 @@ class VisionTransformer(Tower):
 
     positions: Tensor
     class_token: Tensor | None
+    plain_weight: Tensor
+    plain_bias: Tensor | None
 
     def __init__(
         self, store: WeightStore, spec: TowerSpec, image_size: int, dtype: torch.dtype, *, class_token: bool
@@ -45,6 +47,15 @@ class VisionTransformer(Tower):
         self.register_buffer("positions", store.take("visual.positional_embedding", self.token_count, spec.width))
         self.register_buffer("class_token", store.take("visual.class_embedding", spec.width) if class_token else None)
         self.first_norm = Norm(store, "visual.ln_pre", spec) if class_token else nn.Identity()
+        if class_token:
+            weight, bias = store.peek("visual.proj").T, None
+        else:
+            weight, bias = (
+                store.peek(f"visual.pool.attn.in_proj_{part}")[2 * spec.width :] for part in ("weight", "bias")
+            )
+        self.register_buffer("plain_weight", weight.clone())  # the head's first product, with no norm folded in
+        self.register_buffer("plain_bias", None if bias is None else bias.clone())
+        self._projection = ("visual.proj",) if class_token else ()
         self.head = (
             Projection(self.final_norm, store.take("visual.proj", spec.width, -1).T)
             if class_token
@@ -87,6 +98,11 @@ class VisionTransformer(Tower):
         each = (of_pairs(edits, slice(pair, pair + 1)) for pair in range(pair_count(edits)))
         return torch.stack([self.encode(hidden, own).features for own in each], dim=1)
 
+    def project_normed(self, tokens: Tensor) -> Tensor:
+        """(..., D) -> (..., E): the head, for tokens that have passed the final norm, each taken alone."""
+        values = F.linear(tokens, self.plain_weight, self.plain_bias)
+        return self.head.finish(values) if isinstance(self.head, ProbePooling) else values
+
     def attention(self, hidden: ImageStates, edits: Edits) -> Tensor:
         """(B, rows, columns): the class token's last attention to the patches, or the probe's, averaged over heads."""
         weights = self._pool(hidden, edits, None)[2]
@@ -109,12 +125,13 @@ class VisionTransformer(Tower):
             features, weights = self.head.forward(states)
             return features, states, weights
         if stop == self.tower.layers:
-            return self.head.forward(states[:, 0]), states, None
+            return self.projected(states[:, 0], edits), states, None
+        edit = edits.get(stop, NO_EDIT)
         if (tokens := self._tokens(edits, stop)) is not None:
-            states = self._enter(states, tokens, pair, is_own=stop > hidden.layer)
-        last = edited(self.blocks[stop], edits.get(stop, NO_EDIT))
+            states = self._enter(states, tokens, edit.blend, pair, is_own=stop > hidden.layer)
+        last = edited(self.blocks[stop], edit)
         attended, weights = last.attend_from(states, 0)
-        return self.head.forward(last.finish(states[:, 0], attended)), states, weights
+        return self.projected(last.finish(states[:, 0], attended), edits), states, weights
 
     def _run(self, hidden: ImageStates, edits: Edits, stop: int, pair: Tensor | None) -> Tensor:
         states = hidden.states
@@ -122,13 +139,14 @@ class VisionTransformer(Tower):
             edit, tokens = edits.get(index, NO_EDIT), self._tokens(edits, index)
             block = edited(self.blocks[index], edit)
             known = hidden.qkv if index == hidden.layer and edit.keeps_weights else None
+            following = edits.get(index + 1, NO_EDIT)
             # Tokens that the next block replaces are only attended to, so their keys and values are enough.
-            is_replaced = edits.get(index + 1, NO_EDIT).tokens is not None
+            is_replaced = following.tokens is not None and following.blend == edit.blend == 1
             only_read = is_replaced and edit.keeps_weights and kernels.copies_are_cheap(states)
             if tokens is not None and only_read:
                 states = states[:, : self.token_count] if states.shape[1] > self.token_count else states
             elif tokens is not None:
-                states = self._enter(states, tokens, pair, is_own=index > hidden.layer)
+                states = self._enter(states, tokens, edit.blend, pair, is_own=index > hidden.layer)
                 known = None if known is None else _joined(known, block.qkv(tokens), pair)
             queries, keys, values = block.qkv_apart(states) if known is None else known.chunk(3, dim=-1)
             if tokens is not None and only_read:
@@ -137,16 +155,20 @@ class VisionTransformer(Tower):
             states = block.finish(states, kernels.attend(queries, keys, values, self.tower.heads))
         return states
 
-    def _enter(self, states: Tensor, tokens: Tensor, pair: Tensor | None, *, is_own: bool) -> Tensor:
+    def _enter(self, states: Tensor, tokens: Tensor, blend: float, pair: Tensor | None, *, is_own: bool) -> Tensor:
         """Replace any earlier edit's tokens. States that came from the caller are not ours to overwrite."""
         carried = states.shape[1] - self.token_count
+        if carried and blend != 1:
+            own, earlier = states.tensor_split([self.token_count], dim=1)
+            return torch.cat([own, earlier.lerp(_by_image(states, tokens, pair), blend)], dim=1)
         if is_own and carried == tokens.shape[1] > 0:
             return kernels.overwrite_last(states, _by_image(states, tokens, pair))
         return _joined(states[:, : self.token_count] if carried else states, tokens, pair)
 
     def _tokens(self, edits: Edits, index: int) -> Tensor | None:
-        tokens = edits.get(index, NO_EDIT).tokens
-        return self.first_norm.forward(tokens) if index == 0 and tokens is not None else tokens
+        edit = edits.get(index, NO_EDIT)
+        is_input = index == 0 and edit.tokens is not None and not edit.insert
+        return self.first_norm.forward(edit.tokens) if is_input else edit.tokens
 
 
 def _joined(own: Tensor, by_pair: Tensor, pair: Tensor | None) -> Tensor:
@@ -179,6 +201,17 @@ class ProbePooling(nn.Module):
 
     def forward(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """(B, L, D) -> the features (B, D), and the probe's attention (B, H, L)."""
+        pooled, weights = self.pool(states)
+        return self.finish(pooled), weights
+
+    def pool(self, states: Tensor) -> tuple[Tensor, Tensor]:
         tokens = kernels.standardise(states.float(), self.spec.eps)
-        pooled, weights = attend_once(self.query, tokens, self.project, self.spec.heads)
-        return self.mlp.forward(self.out.forward(pooled)), weights
+        return attend_once(self.query, tokens, self.project, self.spec.heads)
+
+    def values(self, states: Tensor) -> Tensor:
+        """What `pool` would give if it attended to each of these tokens alone."""
+        tokens = kernels.standardise(states.float(), self.spec.eps)
+        return self.project.forward(tokens, slice(2 * self.spec.width, None))
+
+    def finish(self, pooled: Tensor) -> Tensor:
+        return self.mlp.forward(self.out.forward(pooled))

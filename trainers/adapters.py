@@ -26,6 +26,8 @@ class Adapter(Method):
         BATCH_SIZE: int = setting(128, least=1)
         LR: float = setting(3e-3, least=0)
 
+    purpose = "a baseline for group robustness"
+
     default_recipe = "vit_b16"
     recipes = LinearProbe.recipes
     iterative = False

@@ -16,7 +16,7 @@ from m3pl.methods.base import LineageFormat, Passes
 
 
 def _lineage_settings(tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
-    if "ctx" not in tensors or "meta_net.linear1.weight" not in tensors:
+    if "ctx" not in tensors or "meta_net.linear1.weight" not in tensors or "bias_vectors" in tensors:
         return None
     return {"N_CTX": len(tensors["ctx"]), "CTX_INIT": ""}
 
@@ -33,6 +33,7 @@ class CoCoOp(Method):
         N_CTX: int = setting(16, least=1, role=Role.SIZE)
         CTX_INIT: str = ""
 
+    purpose = "CoOp with a prompt for each image"
     replayable = True
     default_recipe = "vit_b16_c4_ep10_batch1_ctxv1"
     lineage = LineageFormat(_lineage_settings, _lineage_views)
@@ -43,6 +44,10 @@ class CoCoOp(Method):
         self.context = nn.Parameter(context)  # (n, D)
         self.hidden = nn.Linear(clip.embed_size, clip.embed_size // 16)
         self.shift = nn.Linear(clip.embed_size // 16, clip.text.tower.width)
+
+    @classmethod
+    def cost(cls) -> str:
+        return "steps through the text tower, once for each image"
 
     def passes(self, batch: int, *, training: bool) -> Passes:
         return Passes(1, 2 * batch if training else batch)

@@ -45,6 +45,8 @@ class ContrastiveAdapter(Adapter):
         TEMPERATURE: float = setting(0.1, least=1e-3)
         VARIANT: str = variant()
 
+    purpose = "group robustness, with an adapter"
+
     def __init__(self, clip: Backbone, settings: Settings, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
         if settings.VARIANT == PUBLISHED:

@@ -37,6 +37,7 @@ class CoOp(Method):
         CSC: bool = False
         CLASS_TOKEN_POSITION: str = setting("end", choices=POSITIONS)
 
+    purpose = "the first prompt method; loses on new classes"
     replayable = True
     default_recipe = "vit_b16_ep50_ctxv1"
     recipes = Recipes(_published)

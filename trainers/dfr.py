@@ -41,6 +41,8 @@ class DFR(LinearProbe):
         RETRAINS: int = setting(20, least=1)
         VARIANT: str = variant()
 
+    purpose = "group robustness, with a balanced probe"
+
     def sample_weights(self, classes: Classes, images: Features) -> Tensor:
         text = self.frozen_text_features(classes.template, classes.names)
         inferred = 2 * images.labels + ((images.features @ text.T).argmax(1) != images.labels)

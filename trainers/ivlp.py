@@ -33,6 +33,7 @@ class IVLP(LPT):
         GPA_MEAN: int = setting(0, role=Role.EPOCHS)
         GPA_STD: int = setting(1, role=Role.EPOCHS)
 
+    purpose = "deep prompts in both towers"
     replayable = True
     default_recipe = "vit_b16_c2_ep5_batch4_2+2ctx"
     lineage = LineageFormat(independent_prompts, lambda method: prompts.lineage_layers(method.text, method.vision))

@@ -13,12 +13,12 @@ from torch.nn import functional as F
 
 from clip_patch.backbone import Backbone
 from clip_patch.errors import InputError
-from m3pl.methods import Classes, Features, Method, Recipes, register, setting
+from m3pl.methods import Candidate, Classes, Features, Method, Recipes, register, setting
+from m3pl.methods.folds import held_out
 from m3pl.support.logs import say
 
 COARSE_EXPONENTS = (6, 4, 2, 0, -2, -4, -6)
 PREFERRED_EXPONENTS = (0, 1, 2, -1, 4, -2)  # the soundest first
-FOLDS, MOST_IMAGES_FOR_ALL_FOLDS = 4, 2000
 
 
 def search(score: Callable[[float], float], halvings: int) -> float:
@@ -36,15 +36,8 @@ def cross_validated(
     choices: Sequence[float], right: Callable[[float, Features, Features], float], shots: Features
 ) -> float:
     """The first choice that gets at most one held-out image fewer ``right`` than the best. A class always keeps one."""
-    fold = torch.full_like(shots.labels, -1)
-    for label in shots.labels.unique():
-        rows = (shots.labels == label).nonzero()[:, 0]
-        if len(rows) > 1:
-            fold[rows] = torch.arange(len(rows), device=rows.device) % FOLDS
-    folds = [each for each in range(FOLDS if len(fold) <= MOST_IMAGES_FOR_ALL_FOLDS else 1) if (fold == each).any()]
-    scores = [
-        sum(right(choice, shots.take(fold != each), shots.take(fold == each)) for each in folds) for choice in choices
-    ]
+    folds = held_out(shots.labels)
+    scores = [sum(right(choice, shots.take(~held), shots.take(held)) for held in folds) for choice in choices]
     return next(choice for choice, score in zip(choices, scores, strict=True) if score >= max(scores) - 1)
 
 
@@ -54,6 +47,8 @@ class LinearProbe(Method):
         C: float = setting(0.0, least=0)  # the inverse of the L2 weight; 0 searches for it
         SEARCH_STEPS: int = setting(8, least=0)
 
+    purpose = "the standard baseline, without the names"
+    candidate = Candidate(2, {"C": 1.0})
     default_recipe = "vit_b16"
     recipes = Recipes(folder="LinearProbe")  # for all that learn from cached features
     iterative = False

@@ -31,6 +31,7 @@ class LPT(Method):
         PROMPT_DEPTH_TEXT: int = setting(12, least=1, role=Role.TEXT_DEPTH)
         CTX_INIT: str = "a photo of a"
 
+    purpose = "deep text prompts"
     folder = "VLPromptLearner"
     keeps_phrase = replayable = True
     default_recipe = "vit_b16_c2_ep5_batch4_4ctx_language_only"

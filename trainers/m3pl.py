@@ -77,6 +77,7 @@ class M3PL(Method):
         MATCHING: bool = True
         CLASS_COLLISION: bool = True
 
+    purpose = "the paper's ensemble of prompt pairs"
     is_default = replayable = True
     default_recipe = "base2new_dtd"
     recipes = Recipes(_published)
@@ -100,6 +101,10 @@ class M3PL(Method):
     @classmethod
     def prompts_vision(cls, settings: Mapping[str, Any]) -> bool:
         return True
+
+    @classmethod
+    def cost(cls) -> str:
+        return "steps through both towers, once for each pair"
 
     @classmethod
     def one_pair(cls, config: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ class PairConstraints(Constraints):
 
 @register
 class M3PLSRC(M3PL):
+    purpose = "M3PL under PromptSRC's constraints"
     node = "M3PL"
     objective_types = (PairConstraints,)
     keeps_phrase = replayable = True

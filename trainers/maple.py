@@ -44,6 +44,7 @@ class MaPLe(Method):
         PROMPT_DEPTH: int = setting(9, least=1, role=Role.DEPTH)
         CTX_INIT: str = "a photo of a"
 
+    purpose = "deep prompts, coupled between the towers"
     folder = "MultiModalPromptLearner"
     keeps_phrase = True
     replayable = True

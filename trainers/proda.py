@@ -66,6 +66,7 @@ class ProDA(Method):
         LAMBDA: float = setting(0.1, least=0)
         VARIANT: str = variant()
 
+    purpose = "a distribution over text prompts"
     replayable = True
     default_recipe = "vit_b16"
 

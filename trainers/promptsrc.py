@@ -73,6 +73,7 @@ class PromptSRC(IVLP):
         N_CTX_VISION: int = setting(4, least=0, role=Role.SIZE)
         GPA_MEAN: int = setting(15, role=Role.EPOCHS)
 
+    purpose = "IVLP that keeps more of zero-shot"
     objective_types = (Constraints,)
     replayable = True
     default_recipe = "vit_b16_c2_ep20_batch4_4+4ctx"

@@ -27,6 +27,7 @@ class VPT(Method):
         CTX_INIT: str = "a photo of a"  # the authors' code defines it and never reads it
         N_PROMPTS_VISION: int = setting(1, choices=(1,))  # only so that files from M³PL's repository load
 
+    purpose = "deep vision prompts"
     replayable = True
     default_recipe = "vit_b16_c2_ep5_batch4_4"
     lineage = LineageFormat(_lineage_settings, lambda method: prompts.lineage_layers(vision=method.vision))

@@ -27,6 +27,8 @@ class WiSEFT(LinearProbe):
         EPOCHS: int = setting(10, least=1)
         VARIANT: str = variant()
 
+    purpose = "a head between zero-shot and a probe"
+
     @property
     def fine_tunes(self) -> bool:
         """If not, it mixes in a probe that was fitted from nothing, which is what C belongs to."""

@@ -40,11 +40,15 @@ class WeightStore:
         self.remaining = dict(weights.state)
         self.read_again = weights.read_again or weights.state.copy
 
-    def take(self, key: str, *shape: int) -> Tensor:
-        """Return the tensor in float32. A size of -1 in ``shape`` accepts any."""
+    def peek(self, key: str) -> Tensor:
         if key not in self.remaining:
             raise InputError(f"it has no tensor {key}")
-        tensor = self.remaining.pop(key)
+        return self.remaining[key].detach().float()
+
+    def take(self, key: str, *shape: int) -> Tensor:
+        """Return the tensor in float32. A size of -1 in ``shape`` accepts any."""
+        tensor = self.peek(key)
+        del self.remaining[key]
         if not shape and tensor.numel() == 1:  # some files store a scalar with shape (1,)
             tensor = tensor.reshape(())
         if tensor.ndim != len(shape) or any(

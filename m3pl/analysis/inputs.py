@@ -10,7 +10,7 @@ from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
 from m3pl.api.classifier import Classifier, read_classifier
-from m3pl.config.defaults import ADDED, COMBINING, SPLITTING, Flat, flatten, to_node
+from m3pl.config.defaults import ADAPT, ADDED, COMBINING, SPLITTING, Flat, flatten, to_node
 from m3pl.config.parsing import read_yaml
 from m3pl.config.settings import as_schema, defaults_of
 from m3pl.data.dataset import Splits, dataset_by_config
@@ -43,7 +43,7 @@ class AnalysedRun:
         classifier = read_classifier(evaluated or run, None, backbone, device, None, unnamed=["object"])
         own = read_yaml(run / CONFIG_FILE, whole_schema()) if (run / CONFIG_FILE).exists() else {}
         tested_on = own or flatten(classifier.cfg)
-        if used := [key for key in COMBINING if tested_on.get(key)]:
+        if used := [key for key in (*COMBINING, ADAPT) if tested_on.get(key)]:
             warn(f"{run} was tested with {' and '.join(used)}. The analyses are of its pairs and their plain mean.")
         return cls(f"{classifier.checkpoint.trainer}{label}", classifier, tested_on)
 

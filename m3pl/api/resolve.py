@@ -15,7 +15,7 @@ from m3pl.api import layering, plugins
 from m3pl.api.classifier import rebuild
 from m3pl.api.request import RunRequest
 from m3pl.config.checks import check_builtin_engine, check_config
-from m3pl.config.defaults import COMBINING, SPLITTING, TEACHER, TRAINER, UNLABELLED
+from m3pl.config.defaults import ADAPT, COMBINING, SPLITTING, TEACHER, TRAINER, UNLABELLED
 from m3pl.config.layers import Layers
 from m3pl.data.dataset import OwnLayout, Splits
 from m3pl.data.load import image_root, load_data
@@ -72,7 +72,7 @@ def resolve(request: RunRequest, resources: Resources | None = None) -> RunPlan:
         check_backbone(checkpoint, clip)
         data = _with_its_template(data, layers, checkpoint)
     layers.follow_backbone(clip.spec.preprocessing, kind.depth_limits(clip.spec))
-    if data.is_own and kind.method.iterative and trains and not request.recipe_file:
+    if data.is_own and kind.method.iterative and trains and not request.recipe_file and cfg.OPTIM.MAX_EPOCH:
         layering.fit_to_data(layers, kind, len(data.train))
 
     def load_teacher(names: Sequence[str]) -> Predictor:
@@ -120,7 +120,7 @@ def read_settings(request: RunRequest) -> tuple[Layers, MethodKind | None, Check
     teacher = layering.follow_teacher(layers) if layers.flat()[TEACHER] and not request.eval_only else None
     name = layers.flat()[TRAINER]
     if request.imports and dassl.is_third_party(name):
-        if used := [key for key in COMBINING if layers.flat()[key]]:
+        if used := [key for key in (*COMBINING, ADAPT) if layers.flat()[key]]:
             raise InputError(f"{used[0]} needs one of m3pl's own trainers. Leave it out.")
         if not request.recipe_file:
             use_own_recipe(layers, third_party_kind(name))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +15,11 @@ from m3pl.methods.registry import own_keys
 from m3pl.runs import folder
 from m3pl.runs.files import LOG_FILE, RESULTS_FILE
 from m3pl.runs.lineage_logs import CONFIG_MARK
+from m3pl.support.devices import reset_peak_memory
 from m3pl.support.logs import NOTICE, recorded, say
 from m3pl.support.processes import leaving_afterwards
 from m3pl.support.storage import read_json
+from m3pl.training.callbacks import Callback, named_callbacks, told_of_run
 from m3pl.training.estimate import estimate
 from m3pl.training.plan import Resources
 from m3pl.training.progress import Report
@@ -41,6 +43,7 @@ def train(
     *,
     resources: Resources | None = None,
     skip_finished: bool = False,
+    callbacks: Sequence[Callback] = (),
     on_report: Callable[[Report], None] | None = None,
 ) -> RunResult:
     """Train, resume or evaluate, as `m3pl train` does."""
@@ -57,7 +60,10 @@ def train(
         if skip_finished and folder.is_finished(output, evaluated):
             say(f"Skipping {output}, which has finished")
             return RunResult(output, skipped=True)
-        trainer = None if plan.backbone is None else Trainer(plan)
+        listeners = [*callbacks, *named_callbacks(cfg.TRAIN.LOGGERS)] if plan.processes.writes else []
+        if plan.backbone is not None:
+            reset_peak_memory(plan.backbone.device)  # of the runs before this one
+        trainer = None if plan.backbone is None else Trainer(plan, listeners)
         if trainer is not None:
             say(estimate(trainer, trains=not request.eval_only), NOTICE)
         host: Any = trainer
@@ -71,11 +77,12 @@ def train(
             log.append_to(output / LOG_FILE)
             log.write(f"{CONFIG_MARK}\n{folder.as_yaml(own_keys(cfg))}")
             folder.describe_run(cfg, plan.data, history)
-        if request.eval_only:
-            host.test()
-        elif trainer is not None and host is trainer and not request.no_train:
-            trainer.train(on_report)
-        elif not request.no_train:
-            host.train()
+        with told_of_run([] if request.no_train and not request.eval_only else listeners, output, own_keys(cfg)):
+            if request.eval_only:
+                host.test()
+            elif trainer is not None and host is trainer and not request.no_train:
+                trainer.train(on_report)
+            elif not request.no_train:
+                host.train()
         say(f"Saved in {output}")
         return RunResult(output, trainer)

@@ -1,4 +1,4 @@
-"""List the trainers, data sets, backbones or recipes."""
+"""List the trainers with their uses and costs, or the data sets, backbones or recipes."""
 
 from __future__ import annotations
 
@@ -12,14 +12,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from tabulate import tabulate
+
     from clip_patch.weights.sources import NAMES
     from m3pl.data.dataset import DATASETS
     from m3pl.methods.registry import METHODS
     from m3pl.support.installation import CONFIGS
 
+    trainers = [
+        (name, kind.added[0].purpose if kind.added else kind.method.purpose, kind.method.cost())
+        for name, kind in METHODS.all().items()
+    ]
     lines = {
         "trainers": [
-            *METHODS.all(),
+            *tabulate(trainers, ["name", "for", "cost"], "plain").splitlines(),
             *(
                 f"{name}, with {selector.key} {' | '.join(selector.choices)}"
                 for name, selector in METHODS.selectors.items()

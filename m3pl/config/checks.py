@@ -29,6 +29,8 @@ def check_config(cfg: CfgNode) -> None:
         raise InputError("INPUT.RRCROP_SCALE must be the least and the greatest area, such as (0.08, 1.0).")
     if min(cfg.INPUT.PIXEL_STD) <= 0:
         raise InputError("INPUT.PIXEL_STD must be above 0. Leave it unset to use the backbone's.")
+    if cfg.TEST.ADAPT and (cfg.TEST.EARLY_EXIT or cfg.TEST.WEIGH_PAIRS):
+        raise InputError("TEST.ADAPT does not go with TEST.EARLY_EXIT or TEST.WEIGH_PAIRS. Choose one.")
     if cfg.DISTILL.CLASSES and not cfg.DISTILL.TEACHER:
         raise InputError("DISTILL.CLASSES needs DISTILL.TEACHER. Use `m3pl distill RUN --classes ...`.")
     if cfg.DATASET.TEMPLATE and cfg.DATASET.TEMPLATE.count("{}") != 1:

@@ -16,6 +16,7 @@ TRAINER = "TRAINER.NAME"
 TEACHER = "DISTILL.TEACHER"
 UNLABELLED = "DATASET.UNLABELLED"
 TEST_SHOTS = "DATASET.TEST_SHOTS"
+ADAPT = "TEST.ADAPT"
 DEFAULT_TEMPLATE = "a photo of a {}."
 
 # Dassl's keys, with Dassl's defaults. Those that describe the input follow the backbone unless set.
@@ -64,7 +65,7 @@ LINEAGE: Flat = {
     "MODEL.INIT_WEIGHTS": "",
     "OPTIM.NAME": Setting("adam", choices=("sgd", "adam", "amsgrad", "adamw", "radam", "rmsprop")),
     "OPTIM.LR": Setting(0.0003, least=0),
-    "OPTIM.MAX_EPOCH": Setting(10, least=1),
+    "OPTIM.MAX_EPOCH": Setting(10, least=0),  # 0 is for a method that counts its training in steps
     "OPTIM.WEIGHT_DECAY": Setting(5e-4, least=0),
     "OPTIM.MOMENTUM": Setting(0.9, least=0),
     "OPTIM.SGD_DAMPNING": Setting(0, fractional=True),
@@ -112,6 +113,11 @@ ADDED: Flat = {
     "TEST.METHOD": Setting("avg", choices=("avg", "all", "one")),
     "TEST.EARLY_EXIT": Setting(0.0, least=0),
     "TEST.WEIGH_PAIRS": False,
+    ADAPT: Setting("", choices=("", "tpt", "zero", "transclip")),
+    "TEST.VIEWS": Setting(64, least=2),
+    "TEST.TPT.SELECTION_P": Setting(0.1, least=0, most=1),
+    "TEST.TPT.STEPS": Setting(1, least=1),
+    "TEST.TPT.LR": Setting(5e-3, least=0),
     "RECIPE": "",
     "DEVICE": "",
     "DATASET.PATH": "",
@@ -133,12 +139,15 @@ ADDED: Flat = {
     "DISTILL.TEACHER_SHA256": "",
     "DISTILL.CLASSES": (),
     "TRAIN.MICRO_BATCH": Setting(0, least=0),
+    "TRAIN.CACHE_GB": -1.0,
+    "TRAIN.LOGGERS": (),
     "TRAIN.COMPILE": False,
     "TRAIN.CUDA_GRAPH": True,
 }
 CORE = as_schema(LINEAGE | DASSL_ONLY | FIXED | ADDED)
 COMBINING = ("TEST.EARLY_EXIT", "TEST.WEIGH_PAIRS")
-OF_THE_EVALUATION = (*COMBINING, TEST_SHOTS)  # whatever the model was trained with
+ADAPTING = (ADAPT, "TEST.VIEWS", "TEST.TPT.SELECTION_P", "TEST.TPT.STEPS", "TEST.TPT.LR")
+OF_THE_EVALUATION = (*COMBINING, *ADAPTING, TEST_SHOTS)  # whatever the model was trained with
 # These say where an input lies and how to read it. What counts is the content, which a run's history records.
 SOURCES = (
     "DATASET.PATH", "DATASET.CLASSNAMES", "DATASET.IMAGE_FOLDER", "DATASET.PATH_COLUMN", "DATASET.LABEL_COLUMN",
@@ -155,7 +164,7 @@ INCIDENTAL = {
     "OUTPUT_DIR", "RESUME", "RECIPE", "USE_CUDA", "DEVICE", "VERBOSE", "DATASET.ROOT",
     "DATALOADER.NUM_WORKERS", "DATALOADER.TEST.BATCH_SIZE", "TRAIN.PRINT_FREQ", "TRAIN.CHECKPOINT_FREQ",
     "TRAIN.MICRO_BATCH", "TRAIN.COMPILE", "TRAIN.CUDA_GRAPH", "TEST.NO_TEST", "TEST.METHOD", "TEST.EVALUATOR",
-    "TEST.PER_CLASS_RESULT", "TEST.COMPUTE_CMAT",
+    "TEST.PER_CLASS_RESULT", "TEST.COMPUTE_CMAT", "TRAIN.CACHE_GB", "TRAIN.LOGGERS",
 }  # fmt: skip
 
 

@@ -106,7 +106,7 @@ def coerce(key: str, value: Any, entry: Setting, where: str) -> Any:
     """Return ``value`` in the setting's type. As in yacs, a string may spell a Python literal."""
     default, parsed = entry.default, _literal(value) if isinstance(value, str) else value
     if isinstance(default, str):
-        if isinstance(parsed, str):
+        if isinstance(parsed, str) or (entry.switch and isinstance(parsed, bool)):
             return parsed
         if not isinstance(value, list | dict | bool) and value not in ("True", "False"):
             return "" if value is None else str(value)

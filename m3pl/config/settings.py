@@ -34,8 +34,11 @@ class Setting:
     role: Role | None = None
     fractional: bool = False  # any number will do, although the default is whole
     formerly: Any = None  # what runs of format 1 had, if that is not the default now
+    switch: bool = False  # True or False will do, although the default is text
 
     def check(self, key: str, value: Any) -> None:
+        if isinstance(self.default, str) and isinstance(value, bool) and not self.switch:
+            raise InputError(f"{key} must be text, but is {value}.")
         if self.choices and value not in self.choices:
             choices = [str(choice) for choice in self.choices if choice != ""]
             raise unknown_name(key, str(value), choices, f"The choices are {', '.join(choices)}.")
@@ -65,9 +68,10 @@ def setting(
     choices: tuple[T, ...] = (),
     role: Role | None = None,
     formerly: T | None = None,
+    switch: bool = False,
 ) -> T:
     """Declare a field of a `Settings` class that has more than a default."""
-    return cast(T, Setting(default, least, most, choices, role, formerly=formerly))
+    return cast(T, Setting(default, least, most, choices, role, formerly=formerly, switch=switch))
 
 
 def variant() -> str:

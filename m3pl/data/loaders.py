@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 from torch.utils import data as torch_data
 from yacs.config import CfgNode
 
@@ -23,19 +24,22 @@ from m3pl.support.processes import Processes
 from m3pl.support.seeds import AUGMENTATION, SHUFFLING, UNLABELLED, derived_seed
 
 Batch = dict[str, Any]
+# An epoch's batches, from the labels, the rows in their shuffled order, the batch size and a generator.
+Batching = Callable[[Tensor, Tensor, int, torch.Generator], Sequence[Tensor]]
 DECODED_SHARE_OF_MEMORY = 0.25
 CAN_FORK = sys.platform == "linux"
 FEWEST_BATCHES_FOR_WORKERS = 8  # starting workers costs more than a few batches
 
 
 class _Reader(torch_data.Dataset[Batch | InputError]):
-    """Turns a request, (epoch, rows of one batch), into this process's share of that batch."""
+    """Turns a request, (view, rows of one batch), into this process's share of that batch."""
 
     def __init__(
         self, data: Splits, images: Images, transform: Transform, size: int, seed: int, processes: Processes
     ) -> None:
         self.data, self.images = data, images
         self.transform, self.size, self.seed, self.processes = transform, size, seed, processes
+        self.plain: Transform | None = None  # for view 0, where that has no augmentation
         self.decoded: list[Image.Image] = []  # the first images, as many as memory allows
 
     def decode(self, row: int) -> Image.Image:
@@ -44,21 +48,23 @@ class _Reader(torch_data.Dataset[Batch | InputError]):
         return self.data.open(self.images.paths[row])
 
     def __getitem__(self, request: tuple[int, list[int]]) -> Batch | InputError:
-        epoch, rows = request
+        view, rows = request
+        transform = self.plain if self.plain and not view else self.transform
         own = rows[self.processes.share(len(rows))]
         pixels = torch.empty(len(own), 3, self.size, self.size, dtype=torch.uint8)
         with torch.random.fork_rng(devices=[]):  # torchvision draws from the global generator
             for place, row in enumerate(own):
-                torch.default_generator.manual_seed(derived_seed(self.seed, AUGMENTATION, epoch, row))
+                torch.default_generator.manual_seed(derived_seed(self.seed, AUGMENTATION, view, row))
                 try:
-                    pixels[place] = self.transform(self.decode(row))
+                    pixels[place] = transform(self.decode(row))
                 except InputError as error:
                     return error  # raised in a worker, it would arrive wrapped in a traceback
-        return {"img": pixels, "label": torch.from_numpy(self.images.labels[rows]), "index": torch.tensor(rows)}
+        batch = {"img": pixels, "label": torch.from_numpy(self.images.labels[rows]), "index": torch.tensor(rows)}
+        return batch | {"keys": [f"{view} {self.images.paths[row]}" for row in rows]} if self.plain else batch
 
 
-def _batches(
-    reader: _Reader, requests: Iterable[Any], count: int, cfg: CfgNode, device: torch.device
+def read_batches(
+    reader: torch_data.Dataset[Any], requests: Iterable[Any], count: int, cfg: CfgNode, device: torch.device
 ) -> Iterator[Batch]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     workers = min(cfg.DATALOADER.NUM_WORKERS, cores) if count >= FEWEST_BATCHES_FOR_WORKERS else 0
@@ -78,26 +84,43 @@ def _batches(
 
 
 class TrainLoader:
-    """``img`` holds this process's share of a batch, and ``label`` the whole batch's labels."""
+    """``img`` holds this process's share of a batch, and ``label`` the whole batch's labels.
 
-    def __init__(self, cfg: CfgNode, data: Splits, device: torch.device, processes: Processes) -> None:
-        self._cfg, self._device = cfg, device
+    Each epoch shows another view of the images, or with ``views`` one of that many, and then a batch has ``keys``.
+    """
+
+    def __init__(
+        self,
+        cfg: CfgNode,
+        data: Splits,
+        device: torch.device,
+        processes: Processes,
+        batching: Batching,
+        views: int,
+        *,
+        squash: bool,
+    ) -> None:
+        self._cfg, self._device, self._batching, self._views = cfg, device, batching, views
         self._reader = _Reader(data, data.train, train_transform(cfg.INPUT), cfg.INPUT.SIZE[0], cfg.SEED, processes)
-        self._batch_size: int = cfg.DATALOADER.TRAIN_X.BATCH_SIZE
+        self._reader.plain = evaluation_transform(cfg.INPUT, squash=squash) if views else None
+        self._count = len(self._order(0))
         self._stream: Iterator[Batch] | None = None
 
     def __len__(self) -> int:
-        # An incomplete batch is dropped, unless it is the only one.
-        return max(1, len(self._reader.images) // self._batch_size)
+        return self._count
 
-    def epoch(self, epoch: int) -> Iterator[Batch]:
-        """Epochs must be taken in order. One stream serves them all, so workers never pause between two."""
+    def epoch(self, epoch: int, last: int) -> Iterator[Batch]:
+        """Epochs must be taken in order. One stream serves all before ``last``, so workers never pause between two."""
         if self._stream is None:
-            epochs = range(epoch, self._cfg.OPTIM.MAX_EPOCH)
+            epochs = range(epoch, last)
             if len(epochs) > 1:
                 self._decode_once()
-            requests = ((number, rows) for number in epochs for rows in self._order(number))
-            self._stream = _batches(self._reader, requests, len(epochs) * len(self), self._cfg, self._device)
+            requests = (
+                (number % self._views if self._views else number, rows)
+                for number in epochs
+                for rows in self._order(number)
+            )
+            self._stream = read_batches(self._reader, requests, len(epochs) * len(self), self._cfg, self._device)
         return itertools.islice(self._stream, len(self))
 
     def close(self) -> None:
@@ -105,11 +128,11 @@ class TrainLoader:
         self._reader.decoded = []
 
     def _order(self, epoch: int) -> list[list[int]]:
-        rows = torch.arange(len(self._reader.images))
-        if self._cfg.DATALOADER.TRAIN_X.SAMPLER == "RandomSampler":
-            generator = torch.Generator().manual_seed(derived_seed(self._cfg.SEED, SHUFFLING, epoch))
-            rows = torch.randperm(len(rows), generator=generator)
-        return [batch.tolist() for batch in rows.split(self._batch_size)[: len(self)]]
+        settings, labels = self._cfg.DATALOADER.TRAIN_X, torch.from_numpy(self._reader.images.labels)
+        generator = torch.Generator().manual_seed(derived_seed(self._cfg.SEED, SHUFFLING, epoch))
+        is_shuffled = settings.SAMPLER == "RandomSampler"
+        rows = torch.randperm(len(labels), generator=generator) if is_shuffled else torch.arange(len(labels))
+        return [batch.tolist() for batch in self._batching(labels, rows, settings.BATCH_SIZE, generator)]
 
     def _decode_once(self) -> None:
         if self._cfg.DATALOADER.NUM_WORKERS and not CAN_FORK:  # spawned workers would never receive them
@@ -135,24 +158,33 @@ def unlabelled_batches(
         drawn = np.random.default_rng([seed, step]).choice(len(data.train), size, replace=size > len(data.train))
         return list(map(int, drawn))
 
-    return _batches(reader, ((step, rows(step)) for step in steps), len(steps), cfg, device)
+    return read_batches(reader, ((step, rows(step)) for step in steps), len(steps), cfg, device)
 
 
 class EvaluationLoader:
-    """Whole batches without augmentation, dealt out in turn, so that each image goes to one process."""
+    """Whole batches, dealt out in turn, so that each image goes to one process. View 0 has no augmentation."""
 
     def __init__(
-        self, cfg: CfgNode, data: Splits, images: Images, device: torch.device, processes: Processes, *, squash: bool
+        self,
+        cfg: CfgNode,
+        data: Splits,
+        images: Images,
+        device: torch.device,
+        processes: Processes,
+        view: int = 0,
+        *,
+        squash: bool,
     ) -> None:
         self._cfg, self._device = cfg, device
-        self._reader = _Reader(
-            data, images, evaluation_transform(cfg.INPUT, squash=squash), cfg.INPUT.SIZE[0], 0, Processes()
-        )
+        plain = evaluation_transform(cfg.INPUT, squash=squash)
+        transform = train_transform(cfg.INPUT) if view else plain
+        self._reader = _Reader(data, images, transform, cfg.INPUT.SIZE[0], cfg.SEED if view else 0, Processes())
+        self._reader.plain = plain
         batches = torch.arange(len(images)).split(cfg.DATALOADER.TEST.BATCH_SIZE)
-        self._requests: Sequence[Any] = [(0, rows.tolist()) for rows in batches[processes.rank :: processes.size]]
+        self._requests: Sequence[Any] = [(view, rows.tolist()) for rows in batches[processes.rank :: processes.size]]
 
     def __len__(self) -> int:
         return len(self._requests)
 
     def __iter__(self) -> Iterator[Batch]:
-        return _batches(self._reader, self._requests, len(self), self._cfg, self._device)
+        return read_batches(self._reader, self._requests, len(self), self._cfg, self._device)

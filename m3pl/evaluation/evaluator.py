@@ -57,8 +57,9 @@ class Evaluator:
         return Ensemble(predictor, features, early_exit=settings.EARLY_EXIT, weigh_pairs=settings.WEIGH_PAIRS)
 
     @torch.no_grad()
-    def frozen_features(self, part: str) -> Features:
-        batches = (batch for some in self.processes.collect(self._frozen(part)) for batch in some)
+    def frozen_features(self, part: str, view: int = 0, recorder: Method | None = None) -> Features:
+        """``recorder`` makes the pass, and keeps what its steps will read of it."""
+        batches = (batch for some in self.processes.collect(self._frozen(part, view, recorder)) for batch in some)
         rows_of, features_of = zip(*batches, strict=True)
         images, device = self.data.part(part), self.clip.device
         features = torch.cat(features_of)[torch.cat(rows_of).argsort()]
@@ -70,33 +71,45 @@ class Evaluator:
         self, predictor: Predictor, part: str, loader: Iterable[Batch] | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """This process's rows, a batch at a time, and the method's features (B, M, E) of them."""
-        if loader is None and predictor.reads_frozen_features:  # a copy, since a method may work in place
+        if loader is None and predictor.method.reads_frozen_features:  # a copy, since a method may work in place
             return ((rows, predictor.adapted(frozen.clone())) for rows, frozen in self._frozen(part))
         return self._encode(part, loader, predictor.features)
 
-    def loader(self, images: Images, processes: Processes) -> EvaluationLoader:
+    def loader(self, images: Images, processes: Processes, view: int = 0) -> EvaluationLoader:
         squash = self.clip.spec.preprocessing.squash
-        return EvaluationLoader(self.cfg, self.data, images, self.clip.device, processes, squash=squash)
+        return EvaluationLoader(self.cfg, self.data, images, self.clip.device, processes, view, squash=squash)
 
-    def _frozen(self, part: str) -> Batches:
+    def _frozen(self, part: str, view: int = 0, recorder: Method | None = None) -> Batches:
         def encode() -> Batches:
-            return [(rows, features.cpu()) for rows, features in self._encode(part, None, self.clip.vision)]
+            loader = self.loader(self.data.part(part), self.processes, view)
+            batches = self._encode(
+                part, loader, recorder.frozen_features if recorder else self.clip.vision, bool(recorder)
+            )
+            return [(rows, features.cpu()) for rows, features in batches]
 
-        how = self.cfg.INPUT, self.cfg.DATALOADER.TEST, self.data.upright, self.processes
+        how = (
+            self.cfg.INPUT,
+            self.cfg.DATALOADER.TEST,
+            self.data.upright,
+            self.processes,
+            view and (view, self.cfg.SEED),
+        )
         digest = hashlib.sha256(repr(how).encode())
         for path in self.data.part(part).paths:
             digest.update(os.fsencode(f"{self.data.stamp(path)}\0"))
         return self.cache.get(self.clip, digest.hexdigest(), encode)
 
     def _encode(
-        self, part: str, loader: Iterable[Batch] | None, encode: Callable[[Tensor], Tensor]
+        self, part: str, loader: Iterable[Batch] | None, encode: Callable[..., Tensor], takes_keys: bool = False
     ) -> Iterator[tuple[Tensor, Tensor]]:
         if loader is None:
             loader = self.loader(self.data.part(part), self.processes)
         for batch in progress(loader, f"Encoding the {part} images"):
             images = self.normalise(batch["img"])
             try:
-                parts = images.split(self.cfg.TRAIN.MICRO_BATCH or images_at_once(self.clip) or len(images))
-                yield batch["index"], torch.cat([encode(some) for some in parts])
+                size = self.cfg.TRAIN.MICRO_BATCH or images_at_once(self.clip) or len(images)
+                parts = [slice(start, start + size) for start in range(0, len(images), size)]
+                each = (encode(images[own], batch["keys"][own]) if takes_keys else encode(images[own]) for own in parts)
+                yield batch["index"], torch.cat(list(each))
             except torch.OutOfMemoryError:
                 raise InputError("Out of memory while evaluating. Lower DATALOADER.TEST.BATCH_SIZE.") from None

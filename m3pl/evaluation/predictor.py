@@ -44,12 +44,6 @@ class Predictor(nn.Module):
         with evaluating(self.method):
             return self.method.image_features(self.normalise(images))
 
-    @property
-    def reads_frozen_features(self) -> bool:
-        """Whether `adapted` gives what `features` does, so that the backbone's own features can be cached."""
-        is_plain = getattr(self.method.image_features, "__func__", None) is Method.image_features
-        return is_plain and not self.method.vision_edits()
-
     def adapted(self, frozen: Tensor) -> Tensor:
         with evaluating(self.method):
             return self.method.adapt(frozen.to(self.clip.device))

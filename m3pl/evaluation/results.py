@@ -11,9 +11,10 @@ from tabulate import tabulate
 from yacs.config import CfgNode
 
 from m3pl.config import protocols
-from m3pl.config.defaults import BACKBONE, INCIDENTAL, OF_THE_EVALUATION, Flat
+from m3pl.config.defaults import ADAPT, BACKBONE, INCIDENTAL, OF_THE_EVALUATION, Flat
 from m3pl.data.dataset import DATASETS, Splits
 from m3pl.data.load import dataset_name
+from m3pl.evaluation.adaptation import TRANSDUCTIVE
 from m3pl.evaluation.groups import SUMMARIES, group_figures
 from m3pl.evaluation.scores import HEADLINE, Scores
 from m3pl.evaluation.statistics import sampling_error
@@ -27,7 +28,7 @@ from m3pl.support.logs import say
 from m3pl.support.storage import csv_lines, write_atomically, write_json
 
 # With any of these, the model has met the target's images or class names.
-ADAPTING = ("TEST.WEIGH_PAIRS", "DATASET.UNLABELLED", "DISTILL.CLASSES")
+MEETS_THE_TARGET = (ADAPT, "TEST.WEIGH_PAIRS", "DATASET.UNLABELLED", "DISTILL.CLASSES")
 
 
 def print_scores(scores: Scores, data: Splits, cfg: CfgNode, part: str) -> None:
@@ -113,8 +114,8 @@ def write_results(
         "accuracy_by_rule": {rule: scores.accuracy(rule) for rule in scores.predictions},
         "calibration_error_by_rule": {rule: scores.calibration_error(rule) for rule in scores.predictions},
         **group_figures(scores, data, split),
-        "transductive": bool(training.get("DATASET.UNLABELLED_OVERLAP")),
-        "adapted": any(training.get(key) for key in ADAPTING),
+        "transductive": bool(training.get("DATASET.UNLABELLED_OVERLAP")) or cfg.TEST.ADAPT == TRANSDUCTIVE,
+        "adapted": any(training.get(key) for key in MEETS_THE_TARGET),
         "left_out": data.left_out,
         **leaks(data, split, history),
         "trainer": cfg.TRAINER.NAME,

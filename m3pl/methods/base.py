@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from m3pl.config.settings import PRECISIONS, Role, Setting, defaults_of, setting
 from m3pl.config.settings import Settings as AnySettings
 from m3pl.methods import optim
 from m3pl.methods.recipes import Recipes
+from m3pl.methods.recordings import Recordings
 from m3pl.methods.step import Part, Step
 from m3pl.methods.text_cache import TextCache
 from m3pl.methods.wording import Classes, Wording
@@ -45,11 +47,26 @@ class Features(_Labelled):
         return taken
 
 
+class Shots(Protocol):
+    """The training images' frozen features. View 0 has no augmentation, and each later one is another draw of it."""
+
+    def __call__(self, view: int = 0) -> Features: ...
+
+
 class Passes(NamedTuple):
     """What a step or a prediction costs, in forward passes. A backward pass counts as one more."""
 
     image: float  # for each image
     text: float  # over all the classes' sentences, for the whole batch
+
+
+class Candidate(NamedTuple):
+    """A method that `m3pl.fit` tries by itself."""
+
+    rank: int  # the lower, the simpler and cheaper
+    settings: Mapping[str, Any] = {}  # its own, for images that are encoded once
+    several_labels: bool = False  # whether its `fit` takes marks (N, C) as labels
+    keeps_images: bool = False  # whether it grows with them, and so suits only a few thousand
 
 
 class LineageFormat(NamedTuple):
@@ -69,6 +86,7 @@ class Objective:
     class Settings(AnySettings):
         pass
 
+    purpose: ClassVar[str] = ""  # for `m3pl list`, of a method that it is added to
     node: ClassVar[str] = ""  # its keys start with TRAINER.<node>, if they are not among the method's own
     uses_unlabelled: ClassVar[bool] = False
     replayable: ClassVar[bool] = False
@@ -93,6 +111,9 @@ class Method(nn.Module):
 
         PREC: str = setting("fp16", choices=PRECISIONS, role=Role.PRECISION)
 
+    purpose: ClassVar[str] = ""  # for `m3pl list`
+    candidate: ClassVar[Candidate | None] = None  # this is not inherited
+    judges_classes_together: ClassVar[bool] = False  # whether a class's logit depends on the others that are asked for
     defaults: ClassVar[dict[str, Any]] = {}  # a short way to write `Settings`, without types or bounds
     node: ClassVar[str] = ""  # if it is not the class's name in capitals
     folder: ClassVar[str] = "prompt_learner"  # of its checkpoints
@@ -108,11 +129,15 @@ class Method(nn.Module):
     replayable: ClassVar[bool] = False
     is_default: ClassVar[bool] = False  # used without --trainer
     keeps_phrase: ClassVar[bool] = False  # whether the rest of CTX_INIT stays as fixed words before the name
+    other_keys: ClassVar[dict[str, Any]] = {}  # that its authors' configs have outside its node, with their defaults
+    search_space: ClassVar[dict[str, Sequence[Any]]] = {}  # for `m3pl search`, by its settings' names
     ignored_keys: ClassVar[tuple[str, ...]] = ("SCHEDULER.MIN_LR", "SCHEDULER.WARMUP_STEPS")
 
     clip: Backbone
     wording: Wording | None = None
     step_number = 0  # of the step that is being taken, from 0; for `draw`
+    step_count = sys.maxsize  # of the whole run, once a trainer has said it
+    views = 0  # if above 0, training repeats so many views of each image, the first without augmentation
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -126,7 +151,7 @@ class Method(nn.Module):
     def __init__(self, clip: Backbone, settings: Any, class_count: int) -> None:
         super().__init__()
         object.__setattr__(self, "clip", clip)
-        self.settings, self.text_cache = settings, TextCache(clip)
+        self.settings, self.text_cache, self.recordings = settings, TextCache(clip), Recordings(clip.device)
         self.objectives: list[Objective] = []  # made once the method is whole
 
     # What a method is
@@ -142,9 +167,21 @@ class Method(nn.Module):
         return ""
 
     @classmethod
+    def cost(cls) -> str:
+        """Of training, for `m3pl list`."""
+        if not cls.iterative:
+            return "frozen passes only" if cls.learns else "no training"
+        towers = "both towers" if cls.prompts_vision(cls.defaults) else "the text tower"
+        return f"steps through {towers}"
+
+    @classmethod
     def one_pair(cls, config: Mapping[str, Any]) -> dict[str, Any] | None:
         """For distilling: the trainer, with its keys, that has the shape of one of this run's several pairs."""
         return None
+
+    def planned_steps(self, labels: Tensor, batch: int) -> int:
+        """How many steps to take on images with these labels, where OPTIM.MAX_EPOCH is 0; 0 if it goes by epochs."""
+        return 0
 
     def passes(self, batch: int, *, training: bool) -> Passes:
         """For the estimate of a run's time."""
@@ -176,6 +213,22 @@ class Method(nn.Module):
             return F.normalize(self.clip.vit.encode_pairs(images, edits), dim=-1)
         return self.adapt(self.clip.vision(images))
 
+    def frozen_features(self, images: Tensor, keys: Sequence[Hashable] | None = None) -> Tensor:
+        """(B, E), for `fit`. A method that records more of this pass keeps that under the images' ``keys``."""
+        features: Tensor = self.clip.vision(images)
+        return features
+
+    def frozen_and_own_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """`frozen_features` and `image_features`, from one pass where that can be."""
+        frozen = self.frozen_features(images)
+        return frozen, self.adapt(frozen) if self.reads_frozen_features else self.image_features(images)
+
+    @property
+    def reads_frozen_features(self) -> bool:
+        """Whether `adapt` gives what `image_features` does, so that the backbone's own features can be cached."""
+        is_plain = getattr(self.image_features, "__func__", None) is Method.image_features
+        return is_plain and not self.vision_edits()
+
     def adapt(self, frozen: Tensor) -> Tensor:
         """Without vision edits: the backbone's own features (B, E), which are cached -> (B, M, E)."""
         return F.normalize(frozen, dim=-1)[:, None]
@@ -196,6 +249,12 @@ class Method(nn.Module):
 
     # Training
 
+    def batches(self, labels: Tensor, order: Tensor, size: int, generator: torch.Generator) -> Sequence[Tensor]:
+        """An epoch's rows, from all rows in shuffled ``order``. Every epoch must have as many batches."""
+        return order.split(size)[
+            : max(1, len(order) // size)
+        ]  # an incomplete one is dropped, unless it is the only one
+
     def draw(self, labels: Tensor, generator: torch.Generator) -> Tensor:
         """A step's random choices, made on the CPU from the whole batch's labels. They arrive as `step.drawn`."""
         return torch.empty(0)
@@ -212,7 +271,7 @@ class Method(nn.Module):
             ce = F.cross_entropy(self.logits(features, text)[:, 0], part.labels)
             part.backward(ce=ce, **further(part, features[:, 0], 0))
 
-    def fit(self, classes: Classes, train: Callable[[], Features], val: Callable[[], Features] | None) -> None:
+    def fit(self, classes: Classes, train: Shots, val: Callable[[], Features] | None) -> None:
         """Learn from frozen features, before any step. Random draws are seeded."""
 
     def end_epoch(self, done: int, epochs: int) -> None:
@@ -225,6 +284,11 @@ class Method(nn.Module):
         """OPTIM.LR as scheduled for ``step``, from 0. A group with a rate of its own follows in proportion."""
         return optim.epoch_rate(cfg.OPTIM, step // steps_per_epoch)
 
+    def group_rate(self, cfg: CfgNode, own: float, step: int, steps_per_epoch: int) -> float:
+        """For a parameter group that started at the rate ``own``."""
+        scheduled, configured = self.rate(cfg, step, steps_per_epoch), cfg.OPTIM.LR
+        return scheduled if own == configured else own * (scheduled / configured if configured else 1)
+
     # Helpers for subclasses
 
     def objective_terms(self, step: Step, text: Tensor) -> Terms:
@@ -235,8 +299,9 @@ class Method(nn.Module):
         self, classes: Classes, edits: Edits | Tensor, wording: Wording | None = None, *, recompute: bool = False
     ) -> Tensor:
         """Normalised text features (M, C, E) under edits or prompts (M, J, n, D), by default in its own wording."""
-        sentences = self.text_cache.sentences(classes, wording or self.wording)
         edits = prompt_edits(edits) if isinstance(edits, Tensor) else edits
+        first = self.clip.text.first_edited(edits, 0) if edits else 0
+        sentences = self.text_cache.sentences(classes, wording or self.wording, first)
         return F.normalize(self.clip.text(sentences, edits, recompute=recompute), dim=-1)
 
     def frozen_text_features(self, template: str, names: tuple[str, ...]) -> Tensor:

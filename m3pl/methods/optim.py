@@ -57,6 +57,11 @@ def epoch_rate(settings: CfgNode, epoch: int) -> float:
     return float(settings.LR * epoch / warmup if epoch else settings.WARMUP_MIN_LR)
 
 
+def step_cosine(peak: float, step: int, steps: int, floor: float = 0.0) -> float:
+    """From ``peak`` at step 0 towards ``floor``, with no warm-up."""
+    return floor + (peak - floor) * (1 + math.cos(math.pi * step / max(steps, 1))) / 2
+
+
 def _decay(settings: CfgNode, epoch: int, since: int = 0) -> float:
     """The rate at ``epoch``, as a share of that at ``since``."""
     if settings.LR_SCHEDULER == "cosine":

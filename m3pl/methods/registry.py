@@ -14,7 +14,7 @@ from clip_patch.errors import unknown_name
 from clip_patch.spec import Spec, TowerSpec
 from m3pl.config.defaults import CORE, Flat, flatten
 from m3pl.config.protocols import Protocol
-from m3pl.config.settings import Role, Schema, Setting, Settings, defaults_of
+from m3pl.config.settings import Role, Schema, Setting, Settings, as_schema, defaults_of
 from m3pl.methods.base import Method, Objective
 from m3pl.methods.recipes import Recipe, Recipes
 from m3pl.support.installation import CONFIGS
@@ -46,7 +46,7 @@ class MethodKind:
     @property
     def schema(self) -> Schema:
         """Every key that it reads, in full."""
-        schema = self._keys(self.method)
+        schema = self._keys(self.method) | as_schema(self.method.other_keys)
         for objective in self.objectives:
             schema |= {key: entry for key, entry in self._keys(objective).items() if key not in schema}
         return schema

@@ -6,7 +6,7 @@ these add up to the whole batch's loss and gradient, however the batch was cut.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,11 @@ class Part:
     images: Tensor
     labels: Tensor
     unlabelled: Tensor | None = None  # as many images again, from DATASET.UNLABELLED
+
+    @property
+    def keys(self) -> Sequence[Hashable] | None:
+        """Equal keys mean equal pixels, in every step of the run. None where no view is repeated."""
+        return self.step.keys and self.step.keys[self.rows]
 
     @property
     def share(self) -> float:
@@ -62,6 +67,7 @@ class Step:
         *,
         branch: Hashable = None,
         unlabelled: Tensor | None = None,
+        keys: Sequence[Hashable] | None = None,
         batch_size: int = 0,
         micro_batch: int = 0,
         scale: Callable[[Tensor], Tensor] = lambda loss: loss,
@@ -78,7 +84,7 @@ class Step:
         self.scale = scale
         self.terms: dict[str, Tensor] = {}
         self._images, self._micro_batch = images, micro_batch or len(labels)
-        self.unlabelled = unlabelled
+        self.unlabelled, self.keys = unlabelled, keys
         self._processes = processes or Processes()
         self._held: list[tuple[Tensor, Tensor, slice | None]] = []
 
@@ -92,10 +98,10 @@ class Step:
             yield Part(self, rows, images, self.labels[rows], None if self.unlabelled is None else self.unlabelled[own])
             start = rows.stop
 
-    def hold(self, encode: Callable[[Classes], Tensor]) -> Tensor:
+    def hold(self, encode: Callable[[Classes], Tensor], *, shared_out: bool = True) -> Tensor:
         """Compute text features (M, C, E) once, detached. Their gradient goes through the tower at the end."""
         processes, count = self._processes, len(self.classes)
-        rows = processes.share(count) if 1 < processes.size <= count else None
+        rows = processes.share(count) if shared_out and 1 < processes.size <= count else None
         live = encode(self.classes if rows is None else self.classes.share(rows))
         held = live.detach() if rows is None else processes.gather(live.detach(), count, dim=1)
         if live.requires_grad:

@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from clip_patch.backbone import Backbone
+from clip_patch.errors import InputError
 from clip_patch.text import DEFAULT_CHUNK_TOKENS, TextStates
 from m3pl.methods.wording import Classes, Wording, check_length, template_rows
 
 T = TypeVar("T")
 MOST_ENTRIES = 16
+MOST_KEPT_VALUES = 1 << 26  # of the sentences' states at a middle block
 
 
 class TextCache:
@@ -31,18 +34,26 @@ class TextCache:
         value: T = self._entries[key]
         return value
 
-    def sentences(self, classes: Classes, wording: Wording | None) -> TextStates:
-        """The classes in ``wording``, or without one in the data set's fixed prompt."""
+    def sentences(self, classes: Classes, wording: Wording | None, layer: int = 0) -> TextStates:
+        """The classes in ``wording``, or without one in the data set's fixed prompt. If they fit, at block ``layer``."""
 
         def embed() -> TextStates:
             tokenizer, names = self._clip.tokenizer, classes.names
             rows = wording.rows(classes, tokenizer) if wording else template_rows(classes.template, names, tokenizer)
             return self.embed(rows, names)
 
-        return self.remember((wording, classes), embed)
+        tower, start = self._clip.text, self.remember((wording, classes), embed)
+        if not layer or start.token_count * tower.tower.width > MOST_KEPT_VALUES:
+            return start
+        return self.remember((wording, classes, layer), lambda: tower.advance(start, {}, to=layer))
 
     def frozen_features(self, template: str, names: tuple[str, ...]) -> Tensor:
         return self.remember((template, names), lambda: F.normalize(self.encode_template(template, names), dim=-1))
+
+    def averaged_features(self, templates: Sequence[str], names: tuple[str, ...]) -> Tensor:
+        if lacking := [template for template in templates if template.count("{}") != 1]:
+            raise InputError(f"The prompt '{lacking[0]}' needs one {{}} for the class name.")
+        return F.normalize(torch.stack([self.frozen_features(each, names) for each in templates]).mean(0), dim=-1)
 
     def encode_template(self, template: str, names: Sequence[str]) -> Tensor:
         """Unnormalised features (C, E) of a fixed prompt."""

@@ -6,6 +6,7 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -25,6 +26,10 @@ HEADER_KEY, MODULE_KEY = "m3pl", "m3pl_module"
 BUFFER = "buffer/"  # how a buffer's name starts in `resume`
 
 
+class NewerFormat(InputError):
+    """The file is whole, and this release cannot read it."""
+
+
 @dataclass
 class Checkpoint:
     config: Flat  # for a lineage file, only what it reveals
@@ -36,10 +41,13 @@ class Checkpoint:
     wording: Wording | None = None
     backbone_sha256: str = ""
     epoch: int = 0  # how many were completed
+    epochs: int = 0  # of the whole run, where OPTIM.MAX_EPOCH does not say it
+    seconds: float = 0  # of training so far
     val_result: float | None = None
     is_best: bool = False
     seen: list[str] = field(default_factory=list)  # fingerprints of the unlabelled training images
     history: History | None = None  # None if it records none
+    decision: dict[str, Any] = field(default_factory=dict)  # what `m3pl.fit` puts around the method: JSON or tensors
     module: str = ""  # where its method was defined; only ever shown, never imported
     # Not stored:
     path: Path = Path()
@@ -61,7 +69,7 @@ class Checkpoint:
 
     @property
     def unfinished(self) -> bool:
-        return not self.is_best and 0 < self.epoch < self.config.get("OPTIM.MAX_EPOCH", 0)
+        return not self.is_best and 0 < self.epoch < (self.epochs or self.config.get("OPTIM.MAX_EPOCH", 0))
 
     @property
     def stage(self) -> str:
@@ -86,6 +94,7 @@ class Checkpoint:
     def header(self) -> str:
         left_out = ("learnt", "resume", "module", "path", "from_lineage")
         described = {item.name: getattr(self, item.name) for item in fields(self) if item.name not in left_out}
+        described["decision"] = {key: value for key, value in self.decision.items() if not isinstance(value, Tensor)}
         described["wording"] = self.wording and asdict(self.wording)
         described["history"] = self.history and self.history.as_json()
         return json.dumps({"format_version": FORMAT_VERSION, "written_by": VERSION, **described})
@@ -94,7 +103,7 @@ class Checkpoint:
     def from_header(cls, header: str, path: Path, learnt: dict[str, Tensor]) -> Checkpoint:
         described = json.loads(header)
         if described.pop("format_version") > FORMAT_VERSION:
-            raise InputError(f"{path} was written by m3pl {described['written_by']}, in a newer format. Upgrade m3pl.")
+            raise NewerFormat(f"{path} was written by m3pl {described['written_by']}, in a newer format. Upgrade m3pl.")
         del described["written_by"]
         if wording := described["wording"]:
             described["wording"] = Wording(**wording | {"words": tuple(wording["words"])})
@@ -104,11 +113,12 @@ class Checkpoint:
 
 
 def write_safetensors(checkpoint: Checkpoint, path: Path) -> None:
-    groups = {"learnt": checkpoint.learnt, "resume": checkpoint.resume}
+    groups = {"learnt": checkpoint.learnt, "resume": checkpoint.resume, "decision": checkpoint.decision}
     tensors = {
         f"{group}/{name}": tensor.detach().to("cpu", copy=True).contiguous()
         for group, named in groups.items()
         for name, tensor in named.items()
+        if isinstance(tensor, Tensor)
     }
     write_atomically(path, save(tensors, {HEADER_KEY: checkpoint.header(), MODULE_KEY: checkpoint.module}))
 
@@ -119,7 +129,7 @@ def read_safetensors(path: Path) -> Checkpoint:
             metadata = file.metadata() or {}
             if (header := metadata.get(HEADER_KEY)) is None:
                 raise InputError(f"{path} holds no m3pl prompts. If it is a CLIP, pass it as --backbone.")
-            groups: dict[str, dict[str, Tensor]] = {"learnt": {}, "resume": {}}
+            groups: dict[str, dict[str, Tensor]] = {"learnt": {}, "resume": {}, "decision": {}}
             for key in file.keys():  # noqa: SIM118 (the file is no mapping)
                 group, _, name = key.partition("/")
                 groups[group][name] = file.get_tensor(key).clone()
@@ -129,4 +139,5 @@ def read_safetensors(path: Path) -> Checkpoint:
             f"The checkpoint {path} is damaged ({first_line(error)}). Use another copy or epoch."
         ) from None
     checkpoint.resume, checkpoint.module = groups["resume"], metadata.get(MODULE_KEY, "")
+    checkpoint.decision |= groups["decision"]
     return checkpoint

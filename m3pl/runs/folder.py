@@ -18,7 +18,7 @@ from m3pl.config.parsing import load_yaml
 from m3pl.data.dataset import PARTS, Splits
 from m3pl.data.sampling import shots_of
 from m3pl.methods.registry import migrated, own_keys
-from m3pl.runs.checkpoint import Checkpoint, read_safetensors
+from m3pl.runs.checkpoint import Checkpoint, NewerFormat, read_safetensors
 from m3pl.runs.files import CONFIG_FILE, HISTORY_FILE, LOCK_FILE, RESULTS_FILE, SHOTS_FILE, SPLIT_FILE
 from m3pl.runs.history import History, read_history
 from m3pl.runs.identity import tested_on
@@ -155,9 +155,9 @@ def set_aside_if_damaged(folder: Path) -> None:
             if has_lost_best or (TRAINER not in config and (files or (folder / RESULTS_FILE).exists())):
                 raise InputError(f"{folder} has lost its best model or its settings")
             return
+        except NewerFormat:
+            raise
         except InputError as error:
-            if "newer format" in str(error):
-                raise
             cause = str(error).partition(". ")[0]
     aside = folder.with_name(f".{folder.name}.damaged-{len(list(folder.parent.glob('.*.damaged-*'))) + 1}")
     folder.rename(aside)

@@ -14,6 +14,7 @@ from clip_patch.backbone import Backbone
 from clip_patch.errors import InputError, first_line
 from clip_patch.sentences import shared_prefix
 from m3pl.config.defaults import BACKBONE, TRAINER
+from m3pl.data.dataset import DATASETS
 from m3pl.methods import Method, Wording
 from m3pl.methods.registry import METHODS
 from m3pl.runs.checkpoint import HEADER_KEY, Checkpoint
@@ -23,6 +24,7 @@ from m3pl.support.storage import write_atomically
 
 # A run in float16 stores the embeddings rounded, and that is all the difference there should be.
 EMBEDDING_TOLERANCE = 2e-3
+WHOLE_SENTENCES = "prompt_embeddings"  # in files of methods that learn no context
 
 
 def read_lineage(path: Path, trainer: str) -> Checkpoint:
@@ -67,6 +69,8 @@ def with_sentences(checkpoint: Checkpoint, method: Method) -> Checkpoint:
     They can only be found in the right backbone's token table, which makes this a check of it.
     """
     _check_class_token(checkpoint, method.clip)
+    if (whole := checkpoint.learnt.get(WHOLE_SENTENCES)) is not None and _ends_in_padding(whole):
+        return _with_template(checkpoint, [row[1:] for row in _tokens(whole.float(), method.clip, checkpoint)], method)
     suffixes = next((value for key, value in checkpoint.learnt.items() if key.endswith("token_suffix")), None)
     if suffixes is None or method.wording is None or not _ends_in_padding(suffixes):
         return checkpoint
@@ -77,6 +81,22 @@ def with_sentences(checkpoint: Checkpoint, method: Method) -> Checkpoint:
     names = [re.sub(r"\s*\.$", "", method.clip.tokenizer.decode(row[len(words) :])) for row in rows]
     wording: Wording = replace(method.wording, words=words)
     return replace(checkpoint, classnames=names, wording=wording)
+
+
+def _with_template(checkpoint: Checkpoint, rows: list[list[int]], method: Method) -> Checkpoint:
+    """The sentences are a fixed prompt. It is that of a known data set, or else all that they have in common."""
+    tokenizer = method.clip.tokenizer
+    before, after = shared_prefix(rows), shared_prefix([row[::-1] for row in rows])[::-1]
+    halves = {kind.template: list(map(tokenizer.encode, kind.template.split("{}"))) for kind in DATASETS.all().values()}
+    fitting = [
+        (len(start) + len(end), template, start, end)
+        for template, (start, end) in halves.items()
+        if before[: len(start)] == start and after[len(after) - len(end) :] == end
+    ]
+    common = 0, f"{tokenizer.decode(before)} {{}} {tokenizer.decode(after)}", before, after
+    _, template, before, after = max(fitting, default=common)
+    names = [tokenizer.decode(row[len(before) : len(row) - len(after)]) for row in rows]
+    return replace(checkpoint, classnames=names, template=template)
 
 
 def lineage_views(method: Method) -> dict[str, Tensor]:

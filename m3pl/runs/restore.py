@@ -12,7 +12,7 @@ from clip_patch.backbone import Backbone
 from clip_patch.errors import InputError
 from m3pl.config.defaults import BACKBONE, flatten
 from m3pl.config.settings import Role
-from m3pl.methods import Classes, Method
+from m3pl.methods import Classes, KnownClasses, Method
 from m3pl.methods.registry import own_keys
 from m3pl.methods.wording import readable
 from m3pl.runs.checkpoint import BUFFER, Checkpoint
@@ -73,6 +73,8 @@ def restore(
         target.copy_(checkpoint.learnt[key])
     if buffers:
         _restore_buffers(method, checkpoint)
+    if buffers and checkpoint.from_lineage:
+        _recall_classes(method, checkpoint)
     if checkpoint.wording and method.wording and checkpoint.wording != method.wording:
         learnt, asked = (wording.describe(method.clip.tokenizer) for wording in (checkpoint.wording, method.wording))
         warn(f"The prompts were learnt in '{learnt}', which is used instead of '{asked}'.")
@@ -106,7 +108,7 @@ def _restore_buffers(method: Method, checkpoint: Checkpoint) -> None:
     """Whatever their shapes, and also those that only `fit` makes."""
     saved = {key.removeprefix(BUFFER): tensor for key, tensor in checkpoint.resume.items() if key.startswith(BUFFER)}
     lasting = method.state_dict().keys() & dict(method.named_buffers())  # the others serve training alone
-    if missing := sorted(lasting - saved.keys()):
+    if not checkpoint.from_lineage and (missing := sorted(lasting - saved.keys())):
         warn(f"{checkpoint.path} lacks the buffers {listing(missing)}, so they keep their first values. Train again.")
     for name, tensor in saved.items():
         path, _, leaf = name.rpartition(".")
@@ -115,6 +117,13 @@ def _restore_buffers(method: Method, checkpoint: Checkpoint) -> None:
             setattr(owner, leaf, tensor.to(method.clip.device, copy=True))
         else:
             owner.register_buffer(leaf, tensor.to(method.clip.device, copy=True))
+
+
+def _recall_classes(method: Method, checkpoint: Checkpoint) -> None:
+    for known in (module for module in method.modules() if isinstance(module, KnownClasses)):
+        known.remember(checkpoint.classnames)
+        if not checkpoint.classnames:
+            warn(f"{checkpoint.path} does not say which classes it was trained on, so all are taken as new.")
 
 
 def _check_shapes(cfg: CfgNode, checkpoint: Checkpoint, shapes: dict[str, torch.Size]) -> None:

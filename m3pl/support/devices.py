@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import sys
@@ -95,6 +96,14 @@ def token_bytes(tower: Tower) -> int:
 
 def image_bytes(clip: Backbone) -> int:
     return token_bytes(clip.vision if isinstance(clip.vision, Tower) else clip.text) * _tokens_per_image(clip)
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        with contextlib.suppress(OSError):  # only Linux can
+            Path("/proc/self/clear_refs").write_text("5")
 
 
 def peak_memory_mb(device: torch.device) -> float | None:

@@ -57,7 +57,7 @@ class Processes:
 
     def sum_gradients(self, parameters: Iterable[Tensor]) -> None:
         if self.size > 1:
-            for parameter in parameters:
+            for parameter in (each for each in parameters if each.requires_grad):
                 parameter.grad = self.sum(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-INITIALISATION, SHUFFLING, AUGMENTATION, STEP_DRAWS, FITTING, UNLABELLED, DROPOUT = range(7)
+INITIALISATION, SHUFFLING, AUGMENTATION, STEP_DRAWS, FITTING, UNLABELLED, DROPOUT, TEST_VIEWS = range(8)
 
 
 def derived_seed(*numbers: int) -> int:

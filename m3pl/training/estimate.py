@@ -9,6 +9,7 @@ import torch
 
 from clip_patch.backbone import Backbone
 from clip_patch.vision import ImageStates, VisionTransformer
+from m3pl.evaluation.adaptation import WITH_VIEWS
 from m3pl.runs import store
 from m3pl.support import devices
 from m3pl.training.trainer import Trainer
@@ -20,7 +21,7 @@ RUNTIME_BYTES = 1.1e9  # Python, PyTorch and their libraries on a CPU; the conte
 def estimate(trainer: Trainer, *, trains: bool) -> str:
     cfg, data, method, clip = trainer.cfg, trainer.data, trainer.method, trainer.method.clip
     done = store.latest_epoch(store.saved_files(trainer.checkpoint_folder(cfg.RESUME), lineage=False))
-    steps = (trainer.epochs - done) * len(trainer.loader) if trains and method.iterative else 0
+    steps = max(0, method.step_count - done * len(trainer.loader)) if trains and method.iterative else 0
     tested = 0 if trains and cfg.TEST.NO_TEST else len(data.part(cfg.TEST.SPLIT))
     opening = f"Plan: {steps:,} steps and {tested:,} test images"
     if not isinstance(clip.vision, VisionTransformer):
@@ -33,7 +34,9 @@ def estimate(trainer: Trainer, *, trains: bool) -> str:
     per_image = step.image + sum(objective.image_passes for objective in method.objectives)
     if trainer.distillation is not None:
         per_image += trainer.distillation.teacher.method.passes(batch, training=False).image
-    fitted = len(data.train) + len(data.val) if trains and method.learns and not method.iterative else 0
+    fitted = len(data.train) * max(method.views, not method.iterative) if trains and method.learns else 0
+    fitted += len(data.val) if fitted and not method.iterative else 0
+    tested *= cfg.TEST.VIEWS if cfg.TEST.ADAPT in WITH_VIEWS else 1
     images = steps * batch * per_image * (1 if data.unlabelled is None else 2) + tested * test.image + fitted
     sentences = method.text_cache.sentences(trainer.classes, method.wording).token_count if step.text else 0
     is_chunked = sentences * step.text / 2 > method.text_cache.chunk_tokens  # and so computed once more

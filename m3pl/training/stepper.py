@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
 
 import torch
@@ -53,15 +53,19 @@ class Stepper:
         return float(self.optimizer.param_groups[0]["lr"])
 
     def step(
-        self, images: Tensor, labels: Tensor, number: int, steps_per_epoch: int, unlabelled: Tensor | None = None
+        self,
+        images: Tensor,
+        labels: Tensor,
+        number: int,
+        steps_per_epoch: int,
+        unlabelled: Tensor | None = None,
+        keys: Sequence[Hashable] | None = None,
     ) -> dict[str, Tensor]:
         """Take step ``number`` of the run, from 0. Returns this process's share of each loss term."""
-        terms = self._within_memory(partial(self.gradients, images, labels, number, unlabelled), len(images))
+        terms = self._within_memory(partial(self.gradients, images, labels, number, unlabelled, keys), len(images))
         self.processes.sum_gradients(self.method.parameters())
-        scheduled, configured = self.method.rate(self.cfg, number, steps_per_epoch), self.cfg.OPTIM.LR
         for group, own in zip(self.optimizer.param_groups, self._own_rates, strict=True):
-            # A schedule is a factor on each group's own rate.
-            group["lr"] = scheduled if own == configured else own * (scheduled / configured if configured else 1)
+            group["lr"] = self.method.group_rate(self.cfg, own, number, steps_per_epoch)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         for term in terms.values():
@@ -69,13 +73,18 @@ class Stepper:
         return terms
 
     def gradients(
-        self, images: Tensor, labels: Tensor, number: int, unlabelled: Tensor | None = None
+        self,
+        images: Tensor,
+        labels: Tensor,
+        number: int,
+        unlabelled: Tensor | None = None,
+        keys: Sequence[Hashable] | None = None,
     ) -> dict[str, Tensor]:
         generator = torch.Generator().manual_seed(derived_seed(max(self.cfg.SEED, 0), STEP_DRAWS, number))
         self.method.step_number = number
         drawn = self.method.draw(labels, generator)
         branch, inputs = self.method.branch(drawn, generator), (images, labels, drawn)
-        compute = partial(self._gradients, generator, branch, unlabelled)
+        compute = partial(self._gradients, generator, branch, unlabelled, keys)
         noise = partial(seeded, self.cfg.SEED, DROPOUT, number, self.processes.rank, device=self.method.clip.device)
         if self.replays and unlabelled is None:
             key = branch, *(tensor.shape for tensor in inputs)
@@ -92,6 +101,7 @@ class Stepper:
         generator: torch.Generator,
         branch: Hashable,
         unlabelled: Tensor | None,
+        keys: Sequence[Hashable] | None,
         images: Tensor,
         labels: Tensor,
         drawn: Tensor,
@@ -105,6 +115,7 @@ class Stepper:
             drawn,
             branch=branch,
             unlabelled=unlabelled,
+            keys=keys,
             batch_size=self.cfg.DATALOADER.TRAIN_X.BATCH_SIZE,
             micro_batch=self.micro_batch,
             scale=self.scaler.scale,

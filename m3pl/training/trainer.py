@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import timedelta
@@ -18,19 +20,21 @@ from torch import Tensor
 from clip_patch.errors import InputError
 from m3pl.data.loaders import Batch, TrainLoader, unlabelled_batches
 from m3pl.evaluation import results
+from m3pl.evaluation.adaptation import adapted_scores, check_adaptable
 from m3pl.evaluation.ensemble import Ensemble, check_image_count, check_several_pairs
 from m3pl.evaluation.evaluator import Evaluator
+from m3pl.evaluation.predictor import Predictor
 from m3pl.methods import Features
 from m3pl.methods.building import build_method
 from m3pl.methods.wording import warn_of_lost_names
 from m3pl.runs import store
 from m3pl.runs.checkpoint import Checkpoint, read_safetensors
-from m3pl.runs.files import TENSORBOARD_FOLDER
 from m3pl.runs.history import History
 from m3pl.runs.identity import choosing_on_val
 from m3pl.runs.restore import restore, snapshot
 from m3pl.support.logs import progress, say, warn
 from m3pl.support.seeds import FITTING, seeded
+from m3pl.training.callbacks import Callback, TensorBoard
 from m3pl.training.distillation import Distillation
 from m3pl.training.plan import RunPlan
 from m3pl.training.progress import Meter, Report
@@ -38,14 +42,16 @@ from m3pl.training.stepper import Stepper
 
 
 class Trainer:
-    def __init__(self, plan: RunPlan) -> None:
+    def __init__(self, plan: RunPlan, callbacks: Sequence[Callback] = ()) -> None:
         assert plan.backbone is not None
         cfg, data, clip = plan.cfg, plan.data, plan.backbone
         self.cfg, self.data, self.processes, self._started = cfg, data, plan.processes, time.monotonic()
         self.evaluator = Evaluator(clip, cfg, data, self.processes, plan.features)
         self.classes = self.evaluator.classes
         self.method = build_method(cfg, clip, len(self.classes))
-        self.history = plan.history
+        self.method.recordings.limit(cfg.TRAIN.CACHE_GB, self.processes.size)
+        self.history, self.callbacks = plan.history, list(callbacks)
+        self.seconds = 0.0  # of training, over all the times that the run was resumed
         self.loaded: Checkpoint | None = None  # what is evaluated, if it is not this run's last step
         if plan.checkpoint is not None and plan.eval_only:
             self.load(plan.checkpoint)
@@ -59,15 +65,20 @@ class Trainer:
         if cfg.TEST.EARLY_EXIT or cfg.TEST.WEIGH_PAIRS:  # refused now, and not after training
             check_several_pairs(self.method)
             check_image_count(len(data.paths_beside(cfg.TEST.SPLIT) or data.part(cfg.TEST.SPLIT)))
+        if cfg.TEST.ADAPT:
+            check_adaptable(self.evaluator, self.method)
         self.stepper: Stepper | None = None
         if self.method.iterative:
             train_step = (self.distillation or self.method).train_step
             self.stepper = Stepper(self.method, cfg, trained_on, self.processes, train_step)
-        self.loader = TrainLoader(cfg, data, clip.device, self.processes)
-        self.epochs: int = cfg.OPTIM.MAX_EPOCH if self.method.iterative else 1
+        batching, views, squash = self.method.batches, self.method.views, clip.spec.preprocessing.squash
+        self.loader = TrainLoader(cfg, data, clip.device, self.processes, batching, views, squash=squash)
+        self._planned_steps = self._plan_steps()
+        self.epochs: int = math.ceil(self._planned_steps / len(self.loader)) or cfg.OPTIM.MAX_EPOCH
+        self.epochs = self.epochs if self.method.iterative else 1
+        self.method.step_count = self._planned_steps or self.epochs * len(self.loader)
         self.best_result = -math.inf
         self._unlabelled: Iterator[Batch] | None = None
-        self._board: Any = None
         learnt = sum(parameter.numel() for parameter in self.method.parameters())
         say(f"Backbone: {clip.origin}")
         say(
@@ -75,13 +86,12 @@ class Trainer:
         )
 
     def train(self, on_report: Callable[[Report], None] | None = None) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
         cfg, keeps_best = self.cfg, self.cfg.TEST.FINAL_MODEL == "best_val"
         done = self.resume(cfg.RESUME or cfg.OUTPUT_DIR)
         with ExitStack() as stack:
             if self.processes.writes:
-                self._board = stack.enter_context(closing(SummaryWriter(Path(cfg.OUTPUT_DIR, TENSORBOARD_FOLDER))))
+                self.callbacks.append(stack.enter_context(closing(TensorBoard(Path(cfg.OUTPUT_DIR)))))
+                stack.callback(self.callbacks.pop)
             with closing(self.loader):
                 for epoch in progress(range(done, self.epochs), "Epochs"):
                     self.run_epoch(epoch, partial(self._take_steps, epoch, on_report))
@@ -96,12 +106,18 @@ class Trainer:
                     self.load(store.read_checkpoint(cfg.OUTPUT_DIR))
                     self.loaded = self.loaded and replace(self.loaded, history=self.history)
                 self.test(epoch=self.epochs - 1)
-        self._board = None
         say(f"Elapsed: {timedelta(seconds=round(time.monotonic() - self._started))}")
+
+    def learn(self) -> None:
+        """All the epochs, with no file and no test."""
+        with closing(self.loader):
+            for epoch in progress(range(self.epochs), "Epochs"):
+                self.run_epoch(epoch, partial(self._take_steps, epoch, None))
 
     def run_epoch(self, epoch: int, take_steps: Callable[[], None]) -> None:
         """``take_steps`` calls `step` for each batch."""
         self.method.train()
+        started = time.monotonic()
         try:
             if epoch == 0:
                 self._fit()
@@ -113,10 +129,14 @@ class Trainer:
                 raise InputError("A rate or a weight is too large for float32. Lower it in the settings.") from None
             raise
         self._stop_if_diverged(epoch)
+        self.seconds += time.monotonic() - started
 
     def step(self, batch: Batch, number: int, steps_per_epoch: int) -> dict[str, Tensor]:
         """Take step ``number`` of the run, from 0. Returns the loss, and its terms if there are several."""
         assert self.stepper is not None
+        self.method.step_count = min(self._planned_steps or sys.maxsize, self.epochs * steps_per_epoch)
+        if number >= self.method.step_count:  # Dassl's loop takes whole epochs
+            return {}
         normalise, unlabelled = self.evaluator.normalise, None
         if self.data.unlabelled is not None:
             steps, size = range(number, self.epochs * steps_per_epoch), len(batch["label"])
@@ -124,7 +144,8 @@ class Trainer:
                 self.cfg, self.data.unlabelled, steps, size, self.method.clip.device, self.processes
             )
             unlabelled = normalise(next(self._unlabelled)["img"])
-        terms = self.stepper.step(normalise(batch["img"]), batch["label"], number, steps_per_epoch, unlabelled)
+        images = normalise(batch["img"])
+        terms = self.stepper.step(images, batch["label"], number, steps_per_epoch, unlabelled, batch.get("keys"))
         summary = {name: term.sum() for name, term in terms.items()}
         total = {"loss": torch.stack(list(summary.values())).sum()} if summary else {}
         return total | summary if len(summary) > 1 else total
@@ -136,9 +157,14 @@ class Trainer:
             raise InputError(f"The data set has no {part} images. Set TEST.SPLIT test and TEST.FINAL_MODEL last_step.")
         say(f"Evaluate on the *{part}* set")
         predictor = evaluator.combined(evaluator.predictor(self.method), part)
-        scores = evaluator.scores(predictor, part, loader)
+        started = time.monotonic()
+        if self.cfg.TEST.ADAPT and isinstance(predictor, Predictor) and split is None:
+            scores = adapted_scores(evaluator, predictor, part)
+        else:
+            scores = evaluator.scores(predictor, part, loader)
+        test_seconds = time.monotonic() - started
         results.print_scores(scores, self.data, self.cfg, part)
-        self._plot(f"{part}/accuracy", scores.accuracy(), epoch)
+        self._tell({f"{part}/accuracy": scores.accuracy()}, min((epoch + 1) * len(self.loader), self.method.step_count))
         if split is not None:
             return scores.accuracy()
 
@@ -159,6 +185,8 @@ class Trainer:
             extra["zero_shot_accuracy"] = zero_shot.accuracy()
         if self.processes.writes:
             extra |= {"model_sha256": model.sha256, "stage": model.stage, "seconds": time.monotonic() - self._started}
+            extra |= {"training_seconds": model.seconds or None, "test_seconds": test_seconds}
+            extra["learnt_values"] = sum(parameter.numel() for parameter in self.method.parameters())
             training, digest = self.loaded.config if self.loaded else None, self.method.clip.digest
             history = model.history if self.method.learns else History()
             results.write_results(scores, self.data, self.cfg, training, history, digest, **extra)
@@ -176,8 +204,9 @@ class Trainer:
 
     def _snapshot(self, epoch: int) -> Checkpoint:
         checkpoint = snapshot(self.method, self.cfg, self.classes, epoch)
-        checkpoint.config["OPTIM.MAX_EPOCH"] = self.epochs
-        return replace(checkpoint, seen=sorted(self.data.seen), history=self.history)
+        return replace(
+            checkpoint, epochs=self.epochs, seconds=self.seconds, seen=sorted(self.data.seen), history=self.history
+        )
 
     def load(self, checkpoint: Checkpoint) -> None:
         self.loaded = self._restore(checkpoint, buffers=True)
@@ -195,6 +224,7 @@ class Trainer:
         checkpoint = self._restore(read_safetensors(path), buffers=True)
         store.check_best_is_kept(checkpoint)
         self.history = checkpoint.history or self.history  # `fit` may have added to it
+        self.seconds = checkpoint.seconds
         if self.stepper is not None:
             self.stepper.load_state(checkpoint.resume)
         if store.BEST in files:
@@ -205,12 +235,22 @@ class Trainer:
         say(f"Resuming after epoch {checkpoint.epoch} of {self.epochs}")
         return checkpoint.epoch
 
+    def _plan_steps(self) -> int:
+        """0 where the run goes by epochs."""
+        cfg, labels = self.cfg, torch.from_numpy(self.data.train.labels)
+        if cfg.OPTIM.MAX_EPOCH or not self.method.iterative:
+            return 0
+        steps = self.method.planned_steps(labels, cfg.DATALOADER.TRAIN_X.BATCH_SIZE) if len(labels) else 1
+        if not steps:
+            raise InputError(f"OPTIM.MAX_EPOCH must be at least 1 for {cfg.TRAINER.NAME}, but is 0.")
+        return steps
+
     def _fit(self) -> None:
         def val() -> Features:
             self.history = self.history and choosing_on_val(self.history, self.data)
             return self.evaluator.frozen_features("val")
 
-        train = partial(self.evaluator.frozen_features, "train")
+        train = partial(self.evaluator.frozen_features, "train", recorder=self.method)
         with seeded(self.cfg.SEED, FITTING, device=self.method.clip.device):
             self.method.fit(self.classes, train, val if len(self.data.val) and not self.data.val_is_test else None)
             for objective in self.method.objectives:
@@ -223,14 +263,15 @@ class Trainer:
     def _take_steps(self, epoch: int, on_report: Callable[[Report], None] | None) -> None:
         assert self.stepper is not None
         meter, count = Meter(self.processes), len(self.loader)
-        for batch in progress(self.loader.epoch(epoch), "Batches", count):
+        left = min(count, self.method.step_count - epoch * count)
+        for batch in progress(itertools.islice(self.loader.epoch(epoch, self.epochs), left), "Batches", left):
             meter.add(time.monotonic(), self.step(batch, epoch * count + meter.count, count))
-            if meter.count % self.cfg.TRAIN.PRINT_FREQ == 0 or meter.count == count:
+            if meter.count % self.cfg.TRAIN.PRINT_FREQ == 0 or meter.count == left:
                 self._stop_if_diverged(epoch)
                 report = Report(epoch + 1, self.epochs, meter.count, count, *meter.read(), self.stepper.rate)
                 say(str(report))
-                for name, value in (report.means | {"lr": report.rate}).items():
-                    self._plot(f"train/{name}", value, report.step)
+                values = report.means | {"lr": report.rate}
+                self._tell({f"train/{name}": value for name, value in values.items()}, report.step)
                 if on_report is not None:
                     on_report(report)
 
@@ -251,6 +292,6 @@ class Trainer:
     def checkpoint_folder(self, directory: str = "") -> Path:
         return Path(directory or self.cfg.OUTPUT_DIR, self.method.folder)
 
-    def _plot(self, tag: str, value: float, step: int) -> None:
-        if self._board is not None:
-            self._board.add_scalar(tag, value, step)
+    def _tell(self, metrics: dict[str, float], step: int) -> None:
+        for callback in self.callbacks:
+            callback.on_metrics(metrics, step)

@@ -83,6 +83,7 @@ class Trial:
         method = METHODS.get(cfg.TRAINER.NAME).build(cfg, clip or self.method.clip, len(classes))
         saved = snapshot(self.method, cfg, classes, 1)
         restore(method, cfg, replace(saved, backbone_sha256=""), classes.names)
+        method.step_count = self.method.step_count
         return Stepper(method, cfg, classes, Processes(), method.train_step)
 
 
@@ -162,12 +163,11 @@ def it_predicts_unseen_names_or_says_why_not(trial: Trial) -> None:
             require(reason in str(error), f"the refusal does not give the reason: {error}")
             return
         raise AssertionError("it is tied to its classes, and yet took others")
-    logits, reordered = (
-        load(trial.folder, names, device="cpu").logits(trial.images) for names in (UNSEEN, UNSEEN[:0:-1])
-    )
+    others = UNSEEN[::-1] if trial.method.judges_classes_together else UNSEEN[:0:-1]
+    logits, reordered = (load(trial.folder, names, device="cpu").logits(trial.images) for names in (UNSEEN, others))
     require(logits.std(1).min() > 0, "all the names get the same logit")
     require(
-        reordered.shape[1] == len(UNSEEN) - 1 and reordered.allclose(logits[:, 1:].flip(1), atol=2e-4, rtol=0),
+        reordered.shape[1] == len(others) and reordered.allclose(logits.flip(1)[:, : len(others)], atol=2e-4, rtol=0),
         "a class's logit depends on its place or on the other classes; if it must, define tied_to_classes()",
     )
 

@@ -1,0 +1,19 @@
+# Skip Tuning, base-to-new: its authors' settings. The scripts add each data set's prompt and epochs.
+DATALOADER:
+  TRAIN_X:
+    BATCH_SIZE: 4
+  TEST:
+    BATCH_SIZE: 100
+  NUM_WORKERS: 8
+
+INPUT:
+  TRANSFORMS: [random_resized_crop, random_flip, normalize]
+
+OPTIM:
+  NAME: sgd
+  LR: 2.0e-05
+  MAX_EPOCH: 20
+  LR_SCHEDULER: cosine
+  WARMUP_EPOCH: 1
+  WARMUP_TYPE: constant
+  WARMUP_CONS_LR: 1.0e-06

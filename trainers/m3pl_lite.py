@@ -1,0 +1,173 @@
+"""M³PL-Lite: M³PL's pairs and losses, where a pair is one token in each tower that only reads the frozen pass.
+
+This method is ours, and not the paper's. Prompts that only read are from RPO (Lee et al., 2023).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from yacs.config import CfgNode
+
+from clip_patch import reading
+from clip_patch.backbone import Backbone
+from clip_patch.reading import Recording
+from clip_patch.rows import Rows
+from m3pl.methods import (
+    Candidate,
+    Classes,
+    Features,
+    KnownClasses,
+    Method,
+    Part,
+    Role,
+    Shots,
+    Step,
+    optim,
+    prompts,
+    register,
+    ridge,
+    setting,
+)
+from m3pl.methods.base import Passes
+from m3pl.methods.known import NEW
+from m3pl.methods.losses import both_ways
+from m3pl.methods.wording import template_rows
+
+from .m3pl import draw_pairs
+
+CLASSES_AT_ONCE = 64
+FIRST_ODDS = -2.0  # of a reader's share of a probe's attention, as a logit
+WARMUP_SHARE = 0.1
+
+
+@register
+class M3PLLite(Method):
+    class Settings(Method.Settings):
+        N_PROMPTS: int = setting(8, least=1, role=Role.SIZE)
+        DEPTH_TEXT: int = setting(6, least=1, role=Role.TEXT_DEPTH)  # of the last blocks, which are read
+        DEPTH_VISION: int = setting(6, least=1, role=Role.VISION_DEPTH)
+        LAMBDA: float = setting(0.1, least=0)
+        INIT_STD: float = setting(0.1, least=0)
+        STEPS: int = setting(80, least=1)  # where OPTIM.MAX_EPOCH is 0
+        VIEWS: int = setting(1, least=1)  # of each image; the first has no augmentation
+        ZERO_SHOT_SHARE: float = setting(0.5, least=0, most=1)
+        HEAD_WEIGHT: float = setting(1.0, least=0)
+
+    purpose = "M3PL's pairs at about the cost of a probe; it also predicts new names"
+    candidate = Candidate(9)
+    search_space = {"LAMBDA": (0.0, 0.1, 1.0), "ZERO_SHOT_SHARE": (0.25, 0.5, 0.75), "HEAD_WEIGHT": (0.5, 1.0, 2.0)}
+    head: Tensor
+
+    def __init__(self, clip: Backbone, settings: Settings, class_count: int) -> None:
+        super().__init__(clip, settings, class_count)
+        draw, pairs, vision = partial(prompts.random_prompts, std=settings.INIT_STD), settings.N_PROMPTS, clip.vit.tower
+        self.text = nn.Parameter(draw(pairs, settings.DEPTH_TEXT, clip.text.tower.width))  # both are (M, J, D)
+        self.vision = nn.Parameter(draw(pairs, settings.DEPTH_VISION, vision.width))
+        self.odds = None if clip.spec.class_token else nn.Parameter(torch.full((pairs, vision.heads), FIRST_ODDS))
+        self.register_buffer("head", torch.zeros(1, clip.embed_size + 1))  # (C, E + 1), once it is fitted
+        self.known, self.views = KnownClasses(clip.tokenizer), settings.VIEWS
+
+    @classmethod
+    def prompts_vision(cls, settings: Mapping[str, Any]) -> bool:
+        return True
+
+    @classmethod
+    def cost(cls) -> str:
+        return "one frozen pass, and cheap steps"
+
+    def planned_steps(self, labels: Tensor, batch: int) -> int:
+        return int(self.settings.STEPS)
+
+    def passes(self, batch: int, *, training: bool) -> Passes:
+        tower = self.clip.vit
+        readers = len(self.vision) * self.settings.DEPTH_VISION / (tower.token_count * tower.tower.layers)
+        return Passes(2 * readers, 2 * readers) if training else Passes(1 + readers, 0)
+
+    def frozen_features(self, images: Tensor, keys: Sequence[Hashable] | None = None) -> Tensor:
+        return self._recorded(images, keys).features
+
+    def frozen_and_own_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        recording = self._recorded(images)
+        pairs, frozen = self._read(recording), F.normalize(recording.features, dim=-1)
+        shared = F.pad(frozen, (0, 1), value=1.0)[:, None].expand(-1, pairs.shape[1], -1)
+        return recording.features, torch.cat([pairs, shared], dim=-1)
+
+    def image_features(self, images: Tensor) -> Tensor:
+        """(B, M, 2E + 1): a pair's feature, the frozen feature, and 1 for the head's bias."""
+        return self.frozen_and_own_features(images)[1]
+
+    def attention(self, images: Tensor) -> Tensor:
+        return reading.patch_attention(self.clip.vit, self._recorded(images), self.vision)
+
+    def text_features(self, classes: Classes) -> Tensor:
+        def read(names: tuple[str, ...]) -> Tensor:
+            recording = self.recordings.get((classes.template, names), partial(self._record, classes.template, names))
+            return reading.read_sentences(self.clip.text, recording, self.text)
+
+        chunks = [classes.names[start : start + CLASSES_AT_ONCE] for start in range(0, len(classes), CLASSES_AT_ONCE)]
+        again = partial(checkpoint, read, use_reentrant=False, preserve_rng_state=False)  # memory must not grow with C
+        return F.normalize(torch.cat(list(map(again if len(chunks) > 2 else read, chunks)), dim=1), dim=-1)
+
+    def prepare(self, classes: Classes) -> Tensor:
+        """(M, C, 2E + 1). The head's score is 0 for a class that it is sure of, and for one that it does not know."""
+        share, labels = self.settings.ZERO_SHOT_SHARE, self.known.labels(classes.names)
+        weight = self.settings.HEAD_WEIGHT / self.clip.logit_scale * (labels != NEW)[:, None]
+        zero_shot = F.pad(self.frozen_text_features(classes.template, classes.names), (0, 1))
+        shared = (share * zero_shot + weight * self.head[labels]).expand(len(self.text), -1, -1)
+        return torch.cat([(1 - share) * self.text_features(classes), shared], dim=-1)
+
+    @torch.no_grad()
+    def fit(self, classes: Classes, train: Shots, val: Callable[[], Features] | None) -> None:
+        (features, labels), text = train(), self.frozen_text_features(classes.template, classes.names)
+        self.head = ridge.ridge_head(F.normalize(features, dim=-1), labels, text)
+        self.head[:, -1] -= ridge.SHARPNESS
+        self.known.remember(classes.names)
+
+    def draw(self, labels: Tensor, generator: torch.Generator) -> Tensor:
+        return draw_pairs(labels, len(self.text), generator)
+
+    def train_step(self, step: Step) -> None:
+        """M³PL's Eq. 10 and Eq. 12, as means over the pairs. The head and zero-shot take no part."""
+        text, scale = step.hold(self.text_features), self.clip.logit_scale
+        captions = text.flatten(0, 1).index_select(0, step.drawn * text.shape[1] + step.labels)
+
+        def encode(part: Part) -> Tensor:
+            return self._read(self._recorded(part.images, part.keys))
+
+        def drawn(part: Part, features: Tensor) -> Tensor:
+            return features.take_along_dim(step.drawn[part.rows, None, None], dim=1)[:, 0]
+
+        whole_batch = step.whole_batch(lambda part: drawn(part, encode(part)), text.shape[-1])
+        for part in step.parts():
+            features = encode(part)
+            ce = F.cross_entropy(self.logits(features, text).mT, part.labels[:, None].expand(-1, len(text)))
+            contrast = both_ways(scale * part.within(drawn(part, features), whole_batch) @ captions.T)
+            part.backward(ce=ce, contrast=self.settings.LAMBDA * contrast)
+
+    def rate(self, cfg: CfgNode, step: int, steps_per_epoch: int) -> float:
+        warmup = math.ceil(WARMUP_SHARE * self.step_count)
+        if step < warmup:
+            return float(cfg.OPTIM.LR * (step + 1) / warmup)
+        return optim.step_cosine(cfg.OPTIM.LR, step - warmup, self.step_count - warmup)
+
+    def _recorded(self, images: Tensor, keys: Sequence[Hashable] | None = None) -> Recording:
+        return self.recordings.of_images(
+            images, keys, partial(reading.record_images, self.clip.vit, depth=self.settings.DEPTH_VISION)
+        )
+
+    def _record(self, template: str, names: tuple[str, ...]) -> Recording:
+        tower = self.clip.text
+        sentences = self.text_cache.embed(template_rows(template, names, self.clip.tokenizer), names)
+        return reading.record_sentences(tower, Rows.of(tower, sentences, tower.tower.layers - self.settings.DEPTH_TEXT))
+
+    def _read(self, recording: Recording) -> Tensor:
+        shares = None if self.odds is None else self.odds.sigmoid()
+        return F.normalize(reading.read_images(self.clip.vit, recording, self.vision, shares), dim=-1)
