@@ -187,6 +187,17 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int, mask: Tens
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).flatten(2)
 
 
+def attend_to_frozen(queries: Tensor, keys_values: Tensor, mask: Tensor | None) -> Tensor:
+    """A few queries (N, M, D) over keys and values (N, 2, H, L, d) that need no gradient."""
+    keys, values = keys_values.unbind(1)
+    queries = queries.unflatten(-1, (keys.shape[1], -1)).transpose(1, 2)
+    if not queries.requires_grad:
+        return F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask).transpose(1, 2).flatten(2)
+    scores = (queries @ keys.mT).float() * keys.shape[-1] ** -0.5  # the fused kernel would find their gradients too
+    weights = (scores if mask is None else scores + mask).softmax(-1)
+    return (weights.to(values.dtype) @ values).transpose(1, 2).flatten(2)
+
+
 def copies_are_cheap(states: Tensor) -> bool:
     """Beside a CPU's products they are. On a GPU, joining tensors would take a tenth of a step."""
     return not states.is_cuda

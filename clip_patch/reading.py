@@ -24,7 +24,7 @@ class Recording(NamedTuple):
     features: Tensor  # (N, E): the frozen tower's own, unnormalised
     start: Tensor  # (N, D): the state that a reader starts as
     ending: Tensor  # of images, what a probe pooled (N, D or 0); of sentences, the mask of their padding (N, L)
-    keys_values: tuple[Tensor, ...]  # (N, L, 2D) for each block that is read; these are the tower's last
+    keys_values: tuple[Tensor, ...]  # of each block that is read: (N, 2, H, L, d), in the order of the blocks
 
     @property
     def nbytes(self) -> int:
@@ -58,9 +58,9 @@ def record_images(tower: VisionTransformer, images: Tensor, depth: int) -> Recor
     if isinstance(tower.head, ProbePooling):
         states, keys_values = through(tower.blocks[last], states, causal=False)
         pooled = tower.head.pool(states)[0]
-        return Recording(tower.head.finish(pooled), start, pooled, (*kept, keys_values))
+        return Recording(tower.head.finish(pooled), start, pooled, _by_head(tower, [*kept, keys_values]))
     features = tower.encode(ImageStates(states, last), {}).features
-    return Recording(features, start, start[:, :0], (*kept, tower.blocks[last].kv(states)))
+    return Recording(features, start, start[:, :0], _by_head(tower, [*kept, tower.blocks[last].kv(states)]))
 
 
 def record_sentences(tower: TextTransformer, rows: Rows) -> Recording:
@@ -71,7 +71,8 @@ def record_sentences(tower: TextTransformer, rows: Rows) -> Recording:
         kept.append(keys_values)
     is_padding = torch.arange(states.shape[1], device=states.device) > rows.ends[:, None]
     mask = kept[0].new_zeros(is_padding.shape).masked_fill(is_padding, -torch.inf)
-    return Recording(tower.projected(rows.at_ends(states), {}), rows.at_ends(rows.states).float(), mask, tuple(kept))
+    features, start = tower.projected(rows.at_ends(states), {}), rows.at_ends(rows.states).float()
+    return Recording(features, start, mask, _by_head(tower, kept))
 
 
 def read_images(tower: VisionTransformer, recording: Recording, shifts: Tensor, shares: Tensor | None) -> Tensor:
@@ -88,7 +89,7 @@ def read_images(tower: VisionTransformer, recording: Recording, shifts: Tensor, 
 
 
 def read_sentences(tower: TextTransformer, recording: Recording, shifts: Tensor) -> Tensor:
-    """Unnormalised features (M, N, E). ``shifts`` (M, J, D) move only the queries, so they add no words of their own."""
+    """Unnormalised features (M, N, E). ``shifts`` (M, J, D) move only the queries, and so add no content."""
     readers, _ = _read(tower, recording, shifts, recording.ending[:, None, None], moves=False)
     return tower.projected(readers, {}).transpose(0, 1)
 
@@ -96,10 +97,13 @@ def read_sentences(tower: TextTransformer, recording: Recording, shifts: Tensor)
 def patch_attention(tower: VisionTransformer, recording: Recording, shifts: Tensor) -> Tensor:
     """(N, M, rows, columns): the readers' last attention, averaged over heads."""
     _, queries = _read(tower, recording, shifts, None, moves=True)
-    keys = recording.keys_values[-1].chunk(2, dim=-1)[0]
-    queries, keys = (part.float().unflatten(-1, (tower.tower.heads, -1)) for part in (queries, keys))
-    weights = (torch.einsum("nmhd,nlhd->nmhl", queries, keys) * keys.shape[-1] ** -0.5).softmax(-1).mean(2)
+    queries, keys = queries.float().unflatten(-1, (tower.tower.heads, -1)), recording.keys_values[-1][:, 0].float()
+    weights = (torch.einsum("nmhd,nhld->nmhl", queries, keys) * keys.shape[-1] ** -0.5).softmax(-1).mean(2)
     return weights[..., -(tower.grid**2) :].reshape(*weights.shape[:2], tower.grid, tower.grid)
+
+
+def _by_head(tower: Tower, keys_values: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(each.unflatten(-1, (2, tower.tower.heads, -1)).permute(0, 2, 3, 1, 4) for each in keys_values)
 
 
 def _read(
@@ -111,7 +115,6 @@ def _read(
     for block, keys_values, shift in zip(blocks, recording.keys_values, shifts.unbind(1), strict=True):
         # In units of the reader's own size, so that one rate suits every block and backbone.
         shifted = readers + shift * readers.square().mean(-1, keepdim=True).sqrt()
-        queries, (keys, values) = block.q(shifted), keys_values.chunk(2, dim=-1)
-        attended = kernels.attend(queries, keys, values, tower.tower.heads, mask)
-        readers = block.finish(shifted if moves else readers, attended)
+        queries = block.q(shifted)
+        readers = block.finish(shifted if moves else readers, kernels.attend_to_frozen(queries, keys_values, mask))
     return readers, queries

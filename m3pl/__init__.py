@@ -10,22 +10,29 @@ from m3pl.api.request import RunRequest
 from m3pl.support.installation import HOME, VERSION
 
 __version__ = VERSION
-__all__ = ["InputError", "RunRequest", "load", "train"]
+__all__ = ["UNKNOWN", "Callback", "FewShotClassifier", "InputError", "RunRequest", "fit", "load", "train", "zero_shot"]
 
 if str(HOME) not in __path__:  # a checkout, whose trainers/ and datasets/ become m3pl.trainers and m3pl.datasets
     __path__.append(str(HOME))
 
 if TYPE_CHECKING:
-    from m3pl.api.classifier import load
+    from m3pl.api.estimator import FewShotClassifier
+    from m3pl.api.fit import fit, zero_shot
+    from m3pl.api.fitted import UNKNOWN
+    from m3pl.api.loading import load
     from m3pl.api.train import train
+    from m3pl.training.callbacks import Callback
 
-_HOMES = {"load": "m3pl.api.classifier", "train": "m3pl.api.train"}
+_HOMES = {
+    "load": "api.loading", "train": "api.train", "fit": "api.fit", "zero_shot": "api.fit", "UNKNOWN": "api.fitted",
+    "FewShotClassifier": "api.estimator", "Callback": "training.callbacks",
+}  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
     """Import PyTorch on first use, so that `m3pl --help` answers at once."""
     if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
+        return getattr(importlib.import_module(f"m3pl.{_HOMES[name]}"), name)
     if name == "dassl":
         return importlib.import_module("m3pl.dassl")
     raise AttributeError(f"module 'm3pl' has no attribute '{name}'")

@@ -93,7 +93,7 @@ class GDA(OnFeatures):
         self.alpha.fill_(ALPHAS[int(torch.stack(scores).sum(0).argmax())] if scores else ALPHAS[0])
         self.samples = crops.features.flatten(0, 1) if self.settings.NEIGHBOURS else self.samples
         self.known.remember(classes.names)
-        say(f"α = {float(self.alpha):.4g}")
+        say(f"alpha = {float(self.alpha):.4g}")
 
     def new_head(self, text: Tensor) -> Tensor:
         count, means, precision = min(self.settings.NEIGHBOURS, len(self.samples)), [], torch.zeros(())

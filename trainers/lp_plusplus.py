@@ -1,4 +1,4 @@
-"""LP++ (Huang et al., 2024): a linear probe with a learnt share of zero-shot for each class, and rates from the data."""
+"""LP++ (Huang et al., 2024): a linear probe with a learnt share of zero-shot, and rates from the data."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class LPPlusPlus(OnFeatures):
         optimizer = torch.optim.SGD([self.weight, self.bias], rate, momentum=0.9)
         self.zero_grad()
         for step in range(1, self.settings.TRAIN_EPOCH + 1):
-            optimizer.zero_grad()  # not α's gradient, which the authors let add up
+            optimizer.zero_grad()  # not alpha's gradient, which the authors let add up
             with torch.enable_grad():
                 loss = (weights * F.cross_entropy(self.logits(features, text), labels, reduction="none")).mean()
                 torch.autograd.backward(loss)
@@ -73,6 +73,6 @@ class LPPlusPlus(OnFeatures):
 
 
 def rates(features: Tensor, text: Tensor) -> tuple[float, float]:
-    """Of the probe, and of α."""
+    """Of the probe, and of alpha."""
     largest = float(torch.linalg.eigvalsh((features.T @ features).cpu())[-1])
     return 4 * len(features) / largest, len(features) / (4 * float((features @ text.T).square().sum(0).max()))

@@ -64,6 +64,7 @@ class M3PLLite(Method):
     purpose = "M3PL's pairs at about the cost of a probe; it also predicts new names"
     candidate = Candidate(9)
     search_space = {"LAMBDA": (0.0, 0.1, 1.0), "ZERO_SHOT_SHARE": (0.25, 0.5, 0.75), "HEAD_WEIGHT": (0.5, 1.0, 2.0)}
+    memory_share = 0.25
     head: Tensor
 
     def __init__(self, clip: Backbone, settings: Settings, class_count: int) -> None:
@@ -94,8 +95,8 @@ class M3PLLite(Method):
     def frozen_features(self, images: Tensor, keys: Sequence[Hashable] | None = None) -> Tensor:
         return self._recorded(images, keys).features
 
-    def frozen_and_own_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        recording = self._recorded(images)
+    def frozen_and_own_features(self, images: Tensor, keys: Sequence[Hashable] | None = None) -> tuple[Tensor, Tensor]:
+        recording = self._recorded(images, keys)
         pairs, frozen = self._read(recording), F.normalize(recording.features, dim=-1)
         shared = F.pad(frozen, (0, 1), value=1.0)[:, None].expand(-1, pairs.shape[1], -1)
         return recording.features, torch.cat([pairs, shared], dim=-1)
@@ -137,7 +138,6 @@ class M3PLLite(Method):
     def train_step(self, step: Step) -> None:
         """M³PL's Eq. 10 and Eq. 12, as means over the pairs. The head and zero-shot take no part."""
         text, scale = step.hold(self.text_features), self.clip.logit_scale
-        captions = text.flatten(0, 1).index_select(0, step.drawn * text.shape[1] + step.labels)
 
         def encode(part: Part) -> Tensor:
             return self._read(self._recorded(part.images, part.keys))
@@ -148,6 +148,7 @@ class M3PLLite(Method):
         whole_batch = step.whole_batch(lambda part: drawn(part, encode(part)), text.shape[-1])
         for part in step.parts():
             features = encode(part)
+            captions = text.flatten(0, 1).index_select(0, step.drawn * text.shape[1] + step.labels)
             ce = F.cross_entropy(self.logits(features, text).mT, part.labels[:, None].expand(-1, len(text)))
             contrast = both_ways(scale * part.within(drawn(part, features), whole_batch) @ captions.T)
             part.backward(ce=ce, contrast=self.settings.LAMBDA * contrast)

@@ -1,4 +1,4 @@
-"""MMRL (Guo and Gu, 2025): both towers' upper blocks get tokens from one shared space, and an image gets two features."""
+"""MMRL (Guo and Gu, 2025): both towers' upper blocks get tokens from one space, and an image gets two features."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""MMRL++ (Guo and Gu, 2025): MMRL with one map for each tower and low-rank changes, and tokens that carry on in part."""
+"""MMRL++ (Guo and Gu, 2025): MMRL with low-rank changes to one map a tower, and tokens that carry on in part."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A probe that starts from the class names. It is ours, has nothing to search for, and takes several labels an image."""
+"""A probe that starts from the class names. It is ours, needs no search, and takes several labels an image."""
 
 from __future__ import annotations
 

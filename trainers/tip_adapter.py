@@ -1,4 +1,4 @@
-"""Tip-Adapter and Tip-Adapter-F (Zhang et al., 2022): zero-shot's logits, plus an image's likeness to each class's shots."""
+"""Tip-Adapter and Tip-Adapter-F (Zhang et al., 2022): zero-shot's logits, plus an image's likeness to the shots."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from m3pl.support.logs import say
 from ._on_features import OnFeatures, on_imagenet, unit
 
 LEAST_SEARCHED = 0.1
-# The first α, and how far the search goes for β and for α.
+# The first alpha, and how far the search goes for beta and for alpha.
 _BY_DATASET = {
     "imagenet": (1.17, 7, 3), "oxford_pets": (1.17, 7, 3), "caltech101": (3, 12, 5), "dtd": (2, 13, 13),
     "eurosat": (2, 12, 10), "fgvc_aircraft": (5, 30, 30), "food101": (1.17, 10, 10), "oxford_flowers": (10, 50, 50),
     "stanford_cars": (3, 20, 10), "sun397": (1.17, 12, 10), "ucf101": (3, 7, 3),
 }  # fmt: skip
-_IN_FIT = {"AUGMENT_EPOCH": 0, "SEARCH_SCALE": (30.0, 50.0), "SEARCH_STEP": (12, 12)}
+_IN_FIT = {"AUGMENT_EPOCH": 0, "BALANCE": True, "SEARCH_SCALE": (30.0, 50.0), "SEARCH_STEP": (12, 12)}
 
 
 def _published(node: str, protocol: Protocol, dataset: str, shots: int) -> Recipe:
@@ -44,8 +44,9 @@ class TipAdapter(OnFeatures):
     class Settings(OnFeatures.Settings):
         INIT_ALPHA: float = setting(2.0, least=0)
         INIT_BETA: float = setting(1.0, least=0)
+        BALANCE: bool = False  # whether every class weighs the same, however many keys it has
         SEARCH_HP: bool = True
-        SEARCH_SCALE: tuple[float, ...] = (12.0, 10.0)  # of β, and of α
+        SEARCH_SCALE: tuple[float, ...] = (12.0, 10.0)  # of beta, and of alpha
         SEARCH_STEP: tuple[int, ...] = (200, 20)
 
     purpose = "a baseline that only remembers the shots"
@@ -53,7 +54,7 @@ class TipAdapter(OnFeatures):
     recipes = Recipes(partial(_published, "TIPADAPTER"), "TipAdapter")
     labels: Tensor
     weights: Tensor
-    pair: Tensor  # α and β
+    pair: Tensor  # alpha and beta
 
     def __init__(self, clip: Backbone, settings: Settings, class_count: int) -> None:
         super().__init__(clip, settings, class_count)
@@ -61,7 +62,7 @@ class TipAdapter(OnFeatures):
             raise InputError("SEARCH_SCALE and SEARCH_STEP each need two numbers above 0, such as [200,20].")
         self.keys = nn.Parameter(torch.zeros(0, clip.embed_size))  # (N, E)
         self.register_buffer("labels", torch.zeros(0, dtype=torch.int64))
-        self.register_buffer("weights", torch.zeros(0))  # all 1, unless the classes are uneven
+        self.register_buffer("weights", torch.zeros(0))
         self.register_buffer("pair", torch.tensor([settings.INIT_ALPHA, settings.INIT_BETA], dtype=torch.float32))
 
     @classmethod
@@ -77,13 +78,14 @@ class TipAdapter(OnFeatures):
     def fit(self, classes: Classes, train: Shots, val: Callable[[], Features] | None) -> None:
         crops, text = self.crops(train), self.prepare(classes)
         self.keys = nn.Parameter(F.normalize(crops.features.mean(0), dim=-1))
-        self.labels, self.weights = crops.labels, balancing_weights(crops.labels)
+        self.labels = crops.labels
+        self.weights = balancing_weights(crops.labels) if self.settings.BALANCE else torch.ones_like(self.keys[:, 0])
         if val is None:
             self.search(text, None)
         self.refine(text, train, val and unit(val()))
         if val is not None:
             self.search(text, unit(val()))
-        say("α = {:.4g} and β = {:.4g}".format(*self.pair.tolist()))
+        say("alpha = {:.4g} and beta = {:.4g}".format(*self.pair.tolist()))
 
     def refine(self, text: Tensor, train: Shots, val: Features | None) -> None:
         """Here the keys stay as they are."""

@@ -1,4 +1,4 @@
-"""2SFS (Farina et al., 2025): tune the towers' norms, and then a classifier that starts from the tuned text features."""
+"""2SFS (Farina et al., 2025): tune the towers' norms, and then a classifier that starts from the text features."""
 
 from __future__ import annotations
 

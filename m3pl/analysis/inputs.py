@@ -9,7 +9,8 @@ from pathlib import Path
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from m3pl.api.classifier import Classifier, read_classifier
+from m3pl.api.classifier import Classifier
+from m3pl.api.loading import read_classifier
 from m3pl.config.defaults import ADAPT, ADDED, COMBINING, SPLITTING, Flat, flatten, to_node
 from m3pl.config.parsing import read_yaml
 from m3pl.config.settings import as_schema, defaults_of

@@ -10,8 +10,6 @@ import torch
 from numpy.typing import NDArray
 from scipy.stats import entropy
 
-from clip_patch.edits import of_pairs, pair_count
-from clip_patch.vision import VisionTransformer
 from m3pl.analysis.findings import Finding, NotApplicable, canvas, short
 from m3pl.analysis.observation import Observation
 from m3pl.data.images import read_image
@@ -104,16 +102,16 @@ def attention(seen: Observation) -> Finding:
     images = [read_image(seen.path(row), upright=seen.target.data.upright) for row in rows]
     maps = {}
     for subject in seen.subjects:
-        tower, edits = subject.classifier.clip.vision, subject.method.vision_edits()
-        if not isinstance(tower, VisionTransformer) or not edits:
-            raise NotApplicable(f"{subject.label} has no vision prompts, so it looks where the frozen model does")
         pixels = subject.classifier.preprocess(images)
-        hidden = tower.shared(pixels, edits)
-        maps["CLIP" if tower.class_token is not None else "SigLIP"] = tower.attention(hidden, {}).cpu().numpy()
-        for pair in range(pair_count(edits)):
-            name = f"pair {pair + 1}" if pair_count(edits) > 1 else ""
+        if (by_pair := subject.method.attention(pixels)) is None:
+            raise NotApplicable(f"{subject.label} has no vision prompts, so it looks where the frozen model does")
+        tower = subject.classifier.clip.vit
+        frozen = tower.attention(tower.embed(pixels), {})
+        maps["CLIP" if tower.class_token is not None else "SigLIP"] = frozen.cpu().numpy()
+        for pair, own in enumerate(by_pair.unbind(1)):
+            name = f"pair {pair + 1}" if by_pair.shape[1] > 1 else ""
             name = f"{subject.label}\n{name}" if len(seen.subjects) > 1 or not name else name
-            maps[name.strip()] = tower.attention(hidden, of_pairs(edits, slice(pair, pair + 1))).cpu().numpy()
+            maps[name.strip()] = own.cpu().numpy()
     normalise, shown = subject.classifier.predictor.normalise, list(maps)[: 1 + MOST_MAPS]
     pictures = (pixels * normalise.std + normalise.mean).clamp(0, 1).permute(0, 2, 3, 1).cpu().numpy()
     figure, axes = canvas(0.4 + 1.05 * (1 + len(shown)), 0.4 + 1.05 * len(rows), len(rows), 1 + len(shown))
@@ -131,7 +129,7 @@ def attention(seen: Observation) -> Finding:
     ]
     summary = (
         "Attention to each patch, averaged over heads: of the class token in the last block, or of SigLIP's pooling "
-        "probe. Each map has its own scale."
+        "probe, or of a pair's reader. Each map has its own scale."
     )
     return Finding(summary, [["path", "prompts", "patches, row by row"], *numbers], figure)
 

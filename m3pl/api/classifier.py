@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
@@ -13,31 +16,29 @@ from yacs.config import CfgNode
 
 from clip_patch.backbone import Backbone
 from clip_patch.errors import InputError
-from m3pl.config.defaults import BACKBONE, DEFAULT_TEMPLATE, Flat
-from m3pl.config.layers import Layers
+from m3pl.config.defaults import BACKBONE, PATHS, UNLABELLED, Flat
 from m3pl.config.settings import Role
-from m3pl.data.images import DOUBT, as_viewed, read_image
+from m3pl.data.examples import pictures
+from m3pl.data.images import DOUBT
+from m3pl.data.pictures import Picture, decode
 from m3pl.data.transforms import Normalise, evaluation_transform
 from m3pl.evaluation.ensemble import Ensemble, calibration_rows, check_several_pairs
 from m3pl.evaluation.predictor import Predictor, evaluating
 from m3pl.methods import Classes, Method
-from m3pl.methods.building import build_method, load_backbone
-from m3pl.methods.registry import whole_schema
-from m3pl.methods.wording import warn_of_lost_names
-from m3pl.runs.checkpoint import Checkpoint
-from m3pl.runs.restore import check_backbone, restore
-from m3pl.runs.store import read_checkpoint
-from m3pl.support.devices import choose_device, images_at_once
+from m3pl.runs.checkpoint import Checkpoint, write_safetensors
+from m3pl.runs.restore import snapshot
+from m3pl.support.devices import images_at_once
 from m3pl.support.logs import warn
 
 BATCH_SIZE = 32
 FLAT_RANGE, MOST_NORMALISED = 0.1, 20
-Picture = str | Path | Image.Image
-Pictures = Picture | Iterable[Picture] | Tensor
+_OF_THIS_MACHINE = ("OUTPUT_DIR", "RESUME", "DATASET.ROOT")
+Pictures = Picture | Iterable[Any]
+Answer = list[tuple[str, float]]
 
 
 class Classifier(nn.Module):
-    """Pictures may be paths, PIL images, or a batch (N, 3, H, W) that `preprocess` made."""
+    """Pictures may be in any form that `m3pl.fit` takes, or a batch (N, 3, H, W) that `preprocess` made."""
 
     def __init__(self, method: Method, cfg: CfgNode, classes: Classes, checkpoint: Checkpoint) -> None:
         super().__init__()
@@ -63,6 +64,10 @@ class Classifier(nn.Module):
         """Logits (N, C) of a preprocessed batch. Gradients reach the pixels."""
         return self.predictor.forward(pixels).mean(1) if self._ensemble is None else self._ensemble(pixels)
 
+    def outputs(self, pixels: Tensor) -> dict[str, Tensor]:
+        """Of an ONNX export, by name."""
+        return {"logits": self.forward(pixels)}
+
     @torch.no_grad()
     def calibrate(self, images: Pictures, *, early_exit: float = 0, weigh_pairs: bool = False) -> None:
         """From unlabelled images like those to come, learn when to skip pairs, or how to weigh them.
@@ -74,13 +79,13 @@ class Classifier(nn.Module):
         check_several_pairs(self.method)
         if isinstance(images, Tensor):
             images = images[calibration_rows(len(images))]
-        elif not isinstance(images, str | Path | Image.Image):
-            listed = list(images)
+        else:
+            listed = list(pictures(images))
             images = [listed[row] for row in calibration_rows(len(listed))]
         features = self.image_features(images)
         self._ensemble = Ensemble(self.predictor, features, early_exit=early_exit, weigh_pairs=weigh_pairs)
 
-    def preprocess(self, images: Picture | Iterable[Picture]) -> Tensor:
+    def preprocess(self, images: Pictures) -> Tensor:
         """(N, 3, H, W): resized, cropped and normalised, as `forward` and an ONNX export take them."""
         return torch.cat([self.predictor.normalise(pixels) for pixels in self._batches(images)])
 
@@ -89,16 +94,20 @@ class Classifier(nn.Module):
         """(N, C), scaled by the backbone's temperature; with several prompt pairs, their mean."""
         return torch.cat([self(pixels) for pixels in self._batches(images)])
 
-    def predict(self, images: Pictures, top_k: int = 1) -> list[list[tuple[str, float]]]:
+    def predict(self, images: Pictures, top_k: int = 1) -> list[Answer]:
         """For each picture, its ``top_k`` likeliest (class name, probability), best first."""
         if top_k < 1:
             raise InputError(f"top_k must be at least 1, but is {top_k}.")
-        return self.ranked(self.logits(images), top_k)
+        return [answer for pixels in self._batches(images) for answer in self.answers(pixels, top_k)]
 
-    def ranked(self, logits: Tensor, top_k: int) -> list[list[tuple[str, float]]]:
-        best = logits.softmax(1).topk(min(top_k, len(self.classes)))
+    @torch.no_grad()
+    def answers(self, pixels: Tensor, top_k: int) -> list[Answer]:
+        return self.ranked(self(pixels), top_k)
+
+    def ranked(self, logits: Tensor, top_k: int) -> list[Answer]:
+        best, names = logits.softmax(1).topk(min(top_k, logits.shape[1])), self.classnames
         return [
-            [(self.classes.names[label], probability) for label, probability in zip(labels, probabilities, strict=True)]
+            [(names[label], probability) for label, probability in zip(labels, probabilities, strict=True)]
             for labels, probabilities in zip(best.indices.tolist(), best.values.tolist(), strict=True)
         ]
 
@@ -112,6 +121,32 @@ class Classifier(nn.Module):
         """(M, C, E)."""
         with evaluating(self.method):
             return self.method.text_features(self.classes)
+
+    def save(self, path: str | Path) -> None:
+        """One file, which `m3pl.load` reads."""
+        path = Path(path).expanduser()
+        if path.is_dir() or path.suffix == ".onnx":
+            raise InputError(f"Save to a file such as model.safetensors, not to {path}. For ONNX, run `m3pl export`.")
+        write_safetensors(self.portable(), path)
+
+    def portable(self) -> Checkpoint:
+        loaded = self.checkpoint
+        fresh = snapshot(self.method, self.cfg, self.classes, loaded.epoch)
+        # Only what the source recorded: a lineage file's unknown settings must not turn into our defaults.
+        known = {
+            key: value
+            for key, value in fresh.config.items()
+            if key in loaded.config or key.startswith(("TRAINER.", "MODEL.BACKBONE."))
+        }
+        as_trained = ("RECIPE", *loaded.kind.keys_with(Role.PRECISION))
+        known |= {key: value for key, value in loaded.config.items() if key in as_trained}
+        kept: dict[str, Any] = {
+            "val_result": loaded.val_result,
+            "is_best": loaded.is_best,
+            "seen": loaded.seen,
+            "history": loaded.history,
+        }
+        return replace(fresh, config=_without_local_paths(known), **kept)
 
     def _doubt_range(self, images: Tensor) -> None:
         """Floats are taken as normalised already. Those of a photograph then go below 0, and never far above 1."""
@@ -131,91 +166,30 @@ class Classifier(nn.Module):
             self._doubt_range(images)
             yield from images.split(count)
             return
-        pictures = iter([images] if isinstance(images, str | Path | Image.Image) else images)
-        first = next(pictures, None)
-        if first is None:
-            raise InputError("No images were given. Pass paths or PIL images.")
-        pictures = itertools.chain([first], pictures)
-        while batch := [self._transform(_decode(picture)) for picture in itertools.islice(pictures, count)]:
+        rest = pictures(images)
+        if not (first := list(itertools.islice(rest, 1))):
+            raise InputError("No images were given. Pass paths, PIL images, arrays, or a folder that holds some.")
+        each = itertools.chain(first, rest)
+        while batch := [self._transform(_decode(picture)) for picture in itertools.islice(each, count)]:
             yield torch.stack(batch)
 
 
 def _decode(picture: Picture) -> Image.Image:
-    if not isinstance(picture, str | Path | Image.Image):
-        raise InputError(f"An image must be a path or a PIL image, not {type(picture).__name__}.")
-    image = as_viewed(picture) if isinstance(picture, Image.Image) else read_image(picture, upright=True)
+    image = decode(picture)
     if image.info[DOUBT]:
-        warn(f"{'Some images' if isinstance(picture, Image.Image) else f'Images like {picture}'} {image.info[DOUBT]}.")
+        warn(f"{f'Images like {picture}' if isinstance(picture, str | Path) else 'Some images'} {image.info[DOUBT]}.")
     return image
 
 
-def load(
-    path: str | Path,
-    classnames: Sequence[str] | None = None,
-    backbone: str | Path | None = None,
-    device: str | torch.device | None = None,
-    precision: str | None = None,
-) -> Classifier:
-    """Load a run folder, its checkpoint folder or a checkpoint file, ours or the lineage's.
+def _without_local_paths(config: Flat) -> Flat:
+    """The file is for passing on. Data is named from the current folder, and a backbone from the home folder."""
 
-    Args:
-        classnames: the classes to predict; by default those it was trained on.
-        backbone: where the backbone's weights are, if not where they were in training.
-        device: by default the best one present.
-        precision: a value of ``PREC``; by default the one it was trained with.
-    """
-    if classnames is not None:
-        classnames = [] if isinstance(classnames, str) else list(classnames)
-        if not classnames or not all(isinstance(name, str) and name.strip() for name in classnames):
-            raise InputError("classnames must be a list of names, none blank, such as ['cat', 'dog'].")
-    return read_classifier(path, classnames, backbone, device, precision)
+    def portable(key: str, value: Any) -> Any:
+        if key not in (*PATHS, UNLABELLED, BACKBONE) or not os.path.isabs(value):
+            return value
+        path, start = Path(value), Path.home() if key == BACKBONE else Path.cwd()
+        if path.is_relative_to(start):
+            return str(Path("~" if key == BACKBONE else "") / path.relative_to(start))
+        return value if key == BACKBONE else path.name
 
-
-def read_classifier(
-    path: str | Path,
-    classnames: Sequence[str] | None,
-    backbone: str | Path | None,
-    device: str | torch.device | None,
-    precision: str | None,
-    unnamed: Sequence[str] = (),
-) -> Classifier:
-    """``unnamed`` stands in for the classes of a file that stores none."""
-    checkpoint = read_checkpoint(path)
-    if checkpoint.unfinished:
-        warn(f"{checkpoint.path} is from a run that stopped after epoch {checkpoint.epoch}.")
-    given = {BACKBONE: str(backbone or "")} | dict.fromkeys(checkpoint.kind.keys_with(Role.PRECISION), precision)
-    layers = _as_trained(checkpoint, {key: value for key, value in given.items() if value})
-    flat = layers.flat()
-    checkpoint.kind.check(flat)
-    clip = load_backbone(
-        flat[BACKBONE], checkpoint.kind.precision(flat), choose_device(device), sha256=checkpoint.backbone_sha256
-    )
-    classifier = rebuild(checkpoint, clip, classnames, layers, unnamed)
-    warn_of_lost_names(classifier.classnames, clip.tokenizer)
-    return classifier
-
-
-def rebuild(
-    checkpoint: Checkpoint,
-    clip: Backbone,
-    classnames: Sequence[str] | None,
-    layers: Layers | None = None,
-    unnamed: Sequence[str] = (),
-) -> Classifier:
-    """A saved model, on a backbone that is already loaded."""
-    check_backbone(checkpoint, clip)  # before another backbone can make a setting look wrong
-    layers = layers or _as_trained(checkpoint, {})
-    layers.follow_backbone(clip.spec.preprocessing, checkpoint.kind.depth_limits(clip.spec))
-    cfg = layers.node()
-    method = build_method(cfg, clip, len(checkpoint.classnames or classnames or ()) or checkpoint.stored_class_count)
-    checkpoint = restore(method, cfg, checkpoint, classnames)
-    if not (names := classnames or checkpoint.classnames or unnamed):
-        raise InputError(f"{checkpoint.path} stores no class names. Pass them as classnames, or with --classes.")
-    classes = Classes(tuple(names), checkpoint.template or DEFAULT_TEMPLATE, checkpoint.ensemble_template)
-    return Classifier(method, cfg, classes, checkpoint)
-
-
-def _as_trained(checkpoint: Checkpoint, changes: Flat) -> Layers:
-    layers = Layers(whole_schema(), [changes])
-    layers.inherit(checkpoint.config, whole=True)
-    return layers
+    return {key: portable(key, value) for key, value in config.items() if key not in _OF_THIS_MACHINE}

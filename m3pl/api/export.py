@@ -4,36 +4,39 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 import tempfile
 import warnings
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from clip_patch.errors import InputError
 from m3pl.api.classifier import Classifier
-from m3pl.config.defaults import BACKBONE, PATHS, UNLABELLED, Flat
-from m3pl.config.settings import Role
-from m3pl.runs.checkpoint import Checkpoint, write_safetensors
+from m3pl.api.fitted import FittedClassifier
 from m3pl.runs.lineage_checkpoints import write_lineage
-from m3pl.runs.restore import snapshot
 from m3pl.support.logs import say
 from m3pl.support.storage import write_atomically
 
-_OF_THIS_MACHINE = ("OUTPUT_DIR", "RESUME", "DATASET.ROOT")
 ONNX_TOLERANCE = 1e-2  # on logits of up to 100
 ONNX_FILE_LIMIT = 1536 << 20  # from there on, PyTorch moves the weights to a second file
 
 
+class _Outputs(torch.nn.Module):
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        self.classifier = classifier
+        self.eval()
+
+    def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self.classifier.outputs(pixels).values())
+
+
 def export_prompts(classifier: Classifier, path: Path) -> None:
-    write_safetensors(_checkpoint(classifier), path)
+    classifier.save(path)
 
 
 def export_lineage(classifier: Classifier, path: Path) -> None:
-    write_lineage(_checkpoint(classifier), classifier.method, path)
+    write_lineage(classifier.portable(), classifier.method, path)
 
 
 def export_onnx(classifier: Classifier, path: Path) -> None:
@@ -52,11 +55,14 @@ def export_onnx(classifier: Classifier, path: Path) -> None:
 
     generator, settings = torch.Generator().manual_seed(0), classifier.cfg.INPUT
     example, other = (torch.randn(count, 3, *settings.SIZE, generator=generator) for count in (2, 3))
+    with torch.no_grad():
+        expected = classifier.outputs(other)
+    names = list(expected)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
-            classifier, (example,), input_names=["pixels"], output_names=["logits"], dynamo=True, verbose=False,
+            _Outputs(classifier), (example,), input_names=["pixels"], output_names=names, dynamo=True, verbose=False,
             dynamic_shapes=({0: torch.export.Dim("images")},),
         )  # fmt: skip
     assert program is not None
@@ -69,50 +75,25 @@ def export_onnx(classifier: Classifier, path: Path) -> None:
     program.model.metadata_props.update(
         classnames=json.dumps(classifier.classnames), preprocessing=json.dumps(preprocessing)
     )
+    if isinstance(classifier, FittedClassifier):
+        limits = {"unknown_threshold": classifier.unknown_threshold, "thresholds": classifier.thresholds}
+        program.model.metadata_props.update({name: json.dumps(value) for name, value in limits.items()})
     with tempfile.TemporaryDirectory() as scratch:
         program.save(Path(scratch, "model.onnx"), external_data=False)
         content = Path(scratch, "model.onnx").read_bytes()
-    (logits,) = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(
+    outputs = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(
         None, {"pixels": other.numpy()}
     )
-    difference = float((torch.from_numpy(logits) - classifier.logits(other)).abs().max())
+    difference = float(
+        torch.cat(
+            [(torch.from_numpy(own) - expected[name]).flatten() for name, own in zip(names, outputs, strict=True)]
+        )
+        .abs()
+        .max()
+    )
     if not difference <= ONNX_TOLERANCE:
         raise InputError(
             f"The ONNX model's logits differ from PyTorch's by {difference:.2g}. Upgrade onnxscript and onnxruntime."
         )
     write_atomically(path, content)
     say(f"onnxruntime's logits are within {difference:.1g} of PyTorch's")
-
-
-def _checkpoint(classifier: Classifier) -> Checkpoint:
-    loaded = classifier.checkpoint
-    fresh = snapshot(classifier.method, classifier.cfg, classifier.classes, loaded.epoch)
-    # Only what the source recorded: a lineage file's unknown settings must not turn into our defaults.
-    known = {
-        key: value
-        for key, value in fresh.config.items()
-        if key in loaded.config or key.startswith(("TRAINER.", "MODEL.BACKBONE."))
-    }
-    as_trained = ("RECIPE", *loaded.kind.keys_with(Role.PRECISION))
-    known |= {key: value for key, value in loaded.config.items() if key in as_trained}
-    kept: dict[str, Any] = {
-        "val_result": loaded.val_result,
-        "is_best": loaded.is_best,
-        "seen": loaded.seen,
-        "history": loaded.history,
-    }
-    return replace(fresh, config=_without_local_paths(known), **kept)
-
-
-def _without_local_paths(config: Flat) -> Flat:
-    """The file is for passing on. Data is named from the current folder, and a backbone from the home folder."""
-
-    def portable(key: str, value: Any) -> Any:
-        if key not in (*PATHS, UNLABELLED, BACKBONE) or not os.path.isabs(value):
-            return value
-        path, start = Path(value), Path.home() if key == BACKBONE else Path.cwd()
-        if path.is_relative_to(start):
-            return str(Path("~" if key == BACKBONE else "") / path.relative_to(start))
-        return value if key == BACKBONE else path.name
-
-    return {key: portable(key, value) for key, value in config.items() if key not in _OF_THIS_MACHINE}

@@ -12,7 +12,7 @@ import torch
 from clip_patch.errors import InputError
 from m3pl import dassl
 from m3pl.api import layering, plugins
-from m3pl.api.classifier import rebuild
+from m3pl.api.loading import rebuild
 from m3pl.api.request import RunRequest
 from m3pl.config.checks import check_builtin_engine, check_config
 from m3pl.config.defaults import ADAPT, COMBINING, SPLITTING, TEACHER, TRAINER, UNLABELLED

@@ -6,13 +6,63 @@ import argparse
 import os
 import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from clip_patch.errors import InputError
 
 if TYPE_CHECKING:
     from m3pl.api.classifier import Classifier
+
+
+# Each of these flags sets one config key.
+FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "--trainer": ("TRAINER.NAME", "the method; see `m3pl list`", {}),
+    "--data": ("DATASET.PATH", "your own images: class folders, train/val/test folders, or a table", {}),
+    "--path-column": ("DATASET.PATH_COLUMN", "the title of the table's column of images, if it is not found", {}),
+    "--label-column": ("DATASET.LABEL_COLUMN", "the same for the labels", {}),
+    "--split-column": ("DATASET.SPLIT_COLUMN", "the same for the split, or none", {}),
+    "--image-folder": ("DATASET.IMAGE_FOLDER", "where the table's images are (default: in or below its folder)", {}),
+    "--classnames": ("DATASET.CLASSNAMES", "file that maps folder names to readable class names", {}),
+    "--skip-unreadable": ("DATASET.SKIP_UNREADABLE", "leave out images that cannot be read", {"action": "store_true"}),
+    "--root": ("DATASET.ROOT", "folder of the benchmarks (default: $DATA, else ./data)", {}),
+    "--shots-file": ("DATASET.SHOTS_FILE", "train on the images in another run's shots.json", {}),
+    "--backbone": (
+        "MODEL.BACKBONE.NAME",
+        "ViT-B/16, siglip, pocket, hf-hub:REPO, an open_clip MODEL:TAG, a file or a folder",
+        {},
+    ),
+    "--output-dir": ("OUTPUT_DIR", "the run's folder (default: ./output)", {}),
+    "--resume": ("RESUME", "resume from this folder instead of the output folder", {}),
+    "--seed": ("SEED", "without it, one is drawn and recorded", {"type": int}),
+    "--transforms": ("INPUT.TRANSFORMS", "augmentation", {"nargs": "+"}),
+    "--head": ("MODEL.HEAD.NAME", "Dassl's; unused here", {}),
+    "--source-domains": ("DATASET.SOURCE_DOMAINS", "Dassl's; unused here", {"nargs": "+"}),
+    "--target-domains": ("DATASET.TARGET_DOMAINS", "Dassl's; unused here", {"nargs": "+"}),
+}
+
+
+DATA_FLAGS = (
+    "--path-column",
+    "--label-column",
+    "--split-column",
+    "--image-folder",
+    "--classnames",
+    "--skip-unreadable",
+)
+
+
+def add_flags(parser: argparse.ArgumentParser, flags: Iterable[str]) -> None:
+    for flag in flags:
+        _, text, options = FLAGS[flag]
+        parser.add_argument(flag, help=text, default=None, **options)
+
+
+def flag_values(arguments: argparse.Namespace, flags: Iterable[str]) -> dict[str, Any]:
+    """By config key, of those that were given."""
+    values = {FLAGS[flag][0]: getattr(arguments, flag[2:].replace("-", "_")) for flag in flags}
+    return {key: value for key, value in values.items() if value not in (None, "")}
 
 
 def listed(words: list[str] | None) -> list[str]:
@@ -41,7 +91,7 @@ def add_imports(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", help="a run's folder, or a checkpoint file")
+    parser.add_argument("run", help="a run's or a fit's folder, a checkpoint file, or hf-hub:OWNER/NAME")
     parser.add_argument(
         "--classes", nargs="+", metavar="NAME", help="other class names, or one file with a name a line"
     )
@@ -65,7 +115,7 @@ def class_names(words: list[str]) -> list[str]:
 
 
 def load_model(arguments: argparse.Namespace, device: str | None, precision: str | None) -> Classifier:
-    from m3pl.api.classifier import load
+    from m3pl.api.loading import load
 
     names = arguments.classes and class_names(arguments.classes)
     if names is not None and len(names) < 2:

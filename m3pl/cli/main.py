@@ -6,13 +6,14 @@ import io
 import sys
 from collections.abc import Sequence
 
-from m3pl.cli import analyze, data, demo, distill, export, inventory, predict, report, reproduce, train, verify
+from m3pl.cli import analyze, data, demo, distill, export, fit, inventory, predict, report, reproduce, train, verify
 from m3pl.cli.arguments import add_imports
 from m3pl.cli.process import Parser, keep_freed_memory, messages_on, reported
 from m3pl.support.installation import VERSION
 
 COMMANDS = {
     "demo": demo,
+    "fit": fit,
     "train": train,
     "predict": predict,
     "export": export,

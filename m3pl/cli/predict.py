@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
         _calibrate(classifier, list(examples), arguments)
     unreadable: list[Path] = []
     predictions = _predictions(classifier, files, arguments.top_k, unreadable)
-    width = max(map(len, ["class", *classifier.classnames]))
+    width = max(map(len, ["unknown", *classifier.classnames]))
     for text in (
         _table(predictions, width)
         if arguments.format == "table"
@@ -106,12 +106,14 @@ def _predictions(
         if pixels := _readable(classifier, batch, unreadable):
             paths, tensors = zip(*pixels, strict=True)
             parts = torch.cat(tensors).split(images_at_once(classifier.clip) or BATCH_SIZE)
-            yield from zip(paths, classifier.ranked(torch.cat(list(map(classifier, parts))), top_k), strict=True)
+            yield from zip(paths, (own for part in parts for own in classifier.answers(part, top_k)), strict=True)
 
 
 def _table(predictions: Iterable[Prediction], width: int) -> Iterator[str]:
     yield f"{'class':{width}}  probability  path\n"
     for path, ranked in predictions:
+        if not ranked:  # it has none of several possible labels
+            yield f"{'-':{width + 13}}  {path}\n"
         for rank, (name, probability) in enumerate(ranked):
             yield f"{name:{width}}  {probability:11.1%}" + f"  {path}" * (rank == 0) + "\n"
 
@@ -121,9 +123,8 @@ def _csv(predictions: Iterable[Prediction]) -> Iterator[str]:
 
     yield csv_lines([("path", "rank", "class", "probability")])
     for path, ranked in predictions:
-        yield csv_lines(
-            (str(path), rank, name, round(probability, 6)) for rank, (name, probability) in enumerate(ranked, 1)
-        )
+        rows = [(str(path), rank, name, round(probability, 6)) for rank, (name, probability) in enumerate(ranked, 1)]
+        yield csv_lines(rows or [(str(path), "", "", "")])
 
 
 def _json(predictions: Iterable[Prediction]) -> Iterator[str]:

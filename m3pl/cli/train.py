@@ -5,42 +5,14 @@ from __future__ import annotations
 import argparse
 import shlex
 from collections.abc import Sequence
-from typing import Any
 
 from m3pl.api.request import RunRequest
-from m3pl.cli.arguments import add_imports
+from m3pl.cli.arguments import FLAGS, add_flags, add_imports, flag_values
 from m3pl.cli.process import Parser
-
-# Each of these flags sets one config key.
-FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
-    "--trainer": ("TRAINER.NAME", "the method; see `m3pl list`", {}),
-    "--data": ("DATASET.PATH", "your own images: class folders, train/val/test folders, or a table", {}),
-    "--path-column": ("DATASET.PATH_COLUMN", "the title of the table's column of images, if it is not found", {}),
-    "--label-column": ("DATASET.LABEL_COLUMN", "the same for the labels", {}),
-    "--split-column": ("DATASET.SPLIT_COLUMN", "the same for the split, or none", {}),
-    "--image-folder": ("DATASET.IMAGE_FOLDER", "where the table's images are (default: in or below its folder)", {}),
-    "--classnames": ("DATASET.CLASSNAMES", "file that maps folder names to readable class names", {}),
-    "--skip-unreadable": ("DATASET.SKIP_UNREADABLE", "leave out images that cannot be read", {"action": "store_true"}),
-    "--root": ("DATASET.ROOT", "folder of the benchmarks (default: $DATA, else ./data)", {}),
-    "--shots-file": ("DATASET.SHOTS_FILE", "train on the images in another run's shots.json", {}),
-    "--backbone": (
-        "MODEL.BACKBONE.NAME",
-        "ViT-B/16, siglip, pocket, hf-hub:REPO, an open_clip MODEL:TAG, a file or a folder",
-        {},
-    ),
-    "--output-dir": ("OUTPUT_DIR", "the run's folder (default: ./output)", {}),
-    "--resume": ("RESUME", "resume from this folder instead of the output folder", {}),
-    "--seed": ("SEED", "without it, one is drawn and recorded", {"type": int}),
-    "--transforms": ("INPUT.TRANSFORMS", "augmentation", {"nargs": "+"}),
-    "--head": ("MODEL.HEAD.NAME", "Dassl's; unused here", {}),
-    "--source-domains": ("DATASET.SOURCE_DOMAINS", "Dassl's; unused here", {"nargs": "+"}),
-    "--target-domains": ("DATASET.TARGET_DOMAINS", "Dassl's; unused here", {"nargs": "+"}),
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for flag, (_, text, options) in FLAGS.items():
-        parser.add_argument(flag, help=text, default=None, **options)
+    add_flags(parser, FLAGS)
     parser.add_argument("--dataset-config-file", default="", help="such as configs/datasets/dtd.yaml")
     parser.add_argument("--config-file", default="", help="a recipe; without it, the trainer uses its own")
     parser.add_argument("--eval-only", action="store_true", help="evaluate the model in --model-dir")
@@ -63,11 +35,10 @@ def parse(words: Sequence[str]) -> RunRequest:
 def to_request(arguments: argparse.Namespace) -> RunRequest:
     from m3pl.config.parsing import pair_up
 
-    values = {key: getattr(arguments, flag[2:].replace("-", "_")) for flag, (key, _, _) in FLAGS.items()}
     return RunRequest(
         arguments.dataset_config_file,
         arguments.config_file,
-        {key: value for key, value in values.items() if value not in (None, "")},
+        flag_values(arguments, FLAGS),
         pair_up(arguments.opts),
         eval_only=arguments.eval_only,
         model=arguments.model_dir,

@@ -65,6 +65,20 @@ def read_table(path: Path, named: Mapping[str, str]) -> Table:
     """``named`` holds the titles that the user gave, by role."""
     sheet, titles = _find_header(path, named)
     lines = [Line(number, cells + [""] * (len(titles) - len(cells))) for number, cells in sheet.lines]
+    return table_of(str(path), titles, lines, named, sheet.delimiter)
+
+
+def image_column(titles: Sequence[str], named: Mapping[str, str]) -> str:
+    """Of a table in memory."""
+    found = _candidates(titles, "path", named)
+    if len(found) != 1:
+        raise InputError(
+            f"Call one column 'image', or name it in DATASET.PATH_COLUMN. The columns are: {listing(titles, 20)}"
+        )
+    return titles[found[0]]
+
+
+def table_of(path: str, titles: list[str], lines: list[Line], named: Mapping[str, str], delimiter: str = "") -> Table:
     columns: dict[str, int] = {}
     for role in _TITLES:
         found = _candidates(titles, role, named)
@@ -88,7 +102,7 @@ def read_table(path: Path, named: Mapping[str, str]) -> Table:
         one_hot = [index for index in others if all(line.cells[index].lower() in _TRUE + _FALSE for line in lines)]
         if len(one_hot) < 2:
             raise NoHeader(f"{path} has no label column. Name one with --label-column, of: {listing(titles, 20)}")
-    return Table(titles, lines, sheet.delimiter, columns, one_hot)
+    return Table(titles, lines, delimiter, columns, one_hot)
 
 
 def _find_header(path: Path, named: Mapping[str, str]) -> tuple[Sheet, list[str]]:
@@ -134,6 +148,6 @@ def _holds_parts(title: str, cells: Sequence[str]) -> bool:
     return len(set(parts.values())) > 1 and 2 * sum(cell in parts for cell in cells) > len(cells)
 
 
-def _ambiguous(path: Path, role: str, titles: Sequence[str]) -> InputError:
+def _ambiguous(path: str, role: str, titles: Sequence[str]) -> InputError:
     fix = "Keep one of them" if role == "group" else f"Name one with --{role}-column"
     return InputError(f"In {path}, {' and '.join(map(repr, titles))} could each be the {role}. {fix}.")

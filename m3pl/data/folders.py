@@ -15,13 +15,13 @@ from m3pl.data.tables import read_image_table
 from m3pl.support.logs import listing, say, warn
 
 
-def read_folder(root: Path, named: Mapping[str, str]) -> list[Row]:
+def read_folder(root: Path, named: Mapping[str, str], *, is_open: bool = False) -> list[Row]:
     """``named`` holds the titles of any table's columns, by role. Paths start from ``root``."""
     top = _unwrapped(root)
     parts = _part_folders(top)
     classes = [name for name in subfolders(top) if not part_named(name) and _has_images(top / name)]
     if any(named.values()) or not (parts or len(classes) > 1):
-        if rows := _from_tables(root, top, named):
+        if rows := _from_tables(root, top, named, is_open):
             return rows
         if len(flat := [name for name in subfolders(top) if part_named(name)]) > 1 and not classes and not parts:
             if {name.lower() for name in flat} <= PART_NAMES.keys():
@@ -134,7 +134,7 @@ def _names_image_files(table: Path) -> bool:
     return any(Path(line.cells[found.columns["path"]]).suffix.lower() in SUFFIXES for line in found.lines)
 
 
-def _from_tables(root: Path, top: Path, named: Mapping[str, str]) -> list[Row]:
+def _from_tables(root: Path, top: Path, named: Mapping[str, str], is_open: bool) -> list[Row]:
     """One table, tables named after the parts, or one in each part's folder, as Roboflow and Hugging Face have."""
     tables = {table: part_named(table.stem) for table in _tables(top, named)}
     if not tables:
@@ -144,7 +144,7 @@ def _from_tables(root: Path, top: Path, named: Mapping[str, str]) -> list[Row]:
     rows = []
     for table, part in tables.items():
         say(f"Reading the labels from {table}")
-        own = read_image_table(table, named)
+        own = read_image_table(table, named, is_open=is_open)
         parts = [row.part for row in own] if any(row.part for row in own) else _parts_by_folder(own, part, len(tables))
         within = table.parent.relative_to(root)
         rows += [row._replace(path=(within / row.path).as_posix(), part=to) for row, to in zip(own, parts, strict=True)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import warnings
 from collections.abc import Iterator
@@ -33,7 +34,7 @@ with contextlib.suppress(ImportError):  # the extra `heic`
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is checked instead
 
 
-def read_image(path: str | Path, *, upright: bool) -> Image.Image:
+def read_image(path: str | Path | bytes, *, upright: bool) -> Image.Image:
     """With ``upright``, as a viewer shows it; without, as the lineage reads its benchmarks."""
     try:
         with _open(path) as image:
@@ -47,14 +48,15 @@ def read_image(path: str | Path, *, upright: bool) -> Image.Image:
     except MemoryError:
         reason = "there is not enough memory for it; make it smaller"
     except UnidentifiedImageError:
-        refuse_lfs_pointer(Path(path))
+        if not isinstance(path, bytes):
+            refuse_lfs_pointer(Path(path))
         reason = "it is damaged, or not JPEG, PNG, WebP, BMP, GIF, TIFF, AVIF or HEIC"
-        with open(path, "rb") as file:
+        with io.BytesIO(path) if isinstance(path, bytes) else open(path, "rb") as file:
             if file.read(12)[4:] in _HEIC_BRANDS and "HEIF" not in Image.OPEN:
                 reason = "it is HEIC, which needs: pip install pillow-heif"
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         reason = getattr(error, "strerror", None) or first_line(error)
-    raise InputError(f"Cannot read the image {path}: {reason}.")
+    raise InputError(f"Cannot read the image {'in these bytes' if isinstance(path, bytes) else path}: {reason}.")
 
 
 def as_viewed(image: Image.Image) -> Image.Image:
@@ -126,7 +128,9 @@ def is_image(path: Path) -> bool:
     return True
 
 
-def _open(path: str | Path) -> Image.Image:
-    if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would wait for ever
+def _open(path: str | Path | bytes) -> Image.Image:
+    # Opening a pipe would wait for ever.
+    if not isinstance(path, bytes) and os.path.exists(path) and not os.path.isfile(path):
         raise ValueError("it is not a regular file")
-    return Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN])
+    file = io.BytesIO(path) if isinstance(path, bytes) else path
+    return Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])

@@ -35,15 +35,25 @@ def own_root(settings: CfgNode) -> Path:
     return path if path.is_dir() else Path(settings.IMAGE_FOLDER or path.parent)
 
 
-def read_own_images(settings: CfgNode, earlier: OwnLayout | None = None, *, trains: bool = True) -> Splits:
-    """``earlier`` is what a saved model was trained with."""
-    path, root = Path(settings.PATH), own_root(settings)
-    named = {"path": settings.PATH_COLUMN, "label": settings.LABEL_COLUMN, "split": settings.SPLIT_COLUMN}
+def titles_by_role(settings: CfgNode) -> dict[str, str]:
+    return {"path": settings.PATH_COLUMN, "label": settings.LABEL_COLUMN, "split": settings.SPLIT_COLUMN}
+
+
+def read_rows(settings: CfgNode, *, is_open: bool = False) -> list[Row]:
+    """With ``is_open``, an image may have several rows, or one without a label."""
+    path, root, named = Path(settings.PATH), own_root(settings), titles_by_role(settings)
     if not path.exists():
-        raise InputError(f"--data {path} does not exist. Give a folder with one subfolder a class, or a table.")
+        raise InputError(f"{path} does not exist. Give a folder with one subfolder a class, or a table.")
     if settings.IMAGE_FOLDER and (path.is_dir() or not root.is_dir()):
         raise InputError("--image-folder goes with a table as --data, and must be the folder of that table's images.")
-    rows = _in_one_spelling(read_folder(path, named) if path.is_dir() else read_image_table(path, named, root))
+    if path.is_dir():
+        return read_folder(path, named, is_open=is_open)
+    return read_image_table(path, named, root, is_open=is_open)
+
+
+def read_own_images(settings: CfgNode, earlier: OwnLayout | None = None, *, trains: bool = True) -> Splits:
+    """``earlier`` is what a saved model was trained with."""
+    path, root, rows = Path(settings.PATH), own_root(settings), _in_one_spelling(read_rows(settings))
     _check_class_count(rows, str(path))
     if not path.is_dir() and not any(row.part for row in rows):
         _warn_of_part_folders(rows, path)
@@ -66,7 +76,7 @@ def take_images_in_memory(
         path = f"{number}-{mark}"
         pictures[path], marks[path] = picture, mark
         rows.append(Row(path, item[1], ""))
-    _warn_of_doubts({f"item {number}": picture.info[DOUBT] for number, picture in enumerate(pictures.values())})
+    warn_of_doubts({f"item {number}": picture.info[DOUBT] for number, picture in enumerate(pictures.values())})
     rows = _in_one_spelling(rows)
     _check_class_count(rows, "The list of images")
     return replace(_split(Path(), rows, marks, settings, earlier, trains), in_memory=pictures)
@@ -95,11 +105,11 @@ def _warn_of_part_folders(rows: Sequence[Row], table: Path) -> None:
         )
 
 
-def _class_names(
-    rows: Sequence[Row], settings: CfgNode, earlier: OwnLayout | None, *, is_known: bool
+def class_names(
+    labels: Sequence[str], settings: CfgNode, earlier: OwnLayout | None = None, *, is_known: bool = False
 ) -> dict[str, str]:
     """By label, in the classes' order: sorted, or as a saved model has these same classes."""
-    labels, saved = sorted({row.label for row in rows}), earlier.names if earlier else {}
+    labels, saved = sorted(set(labels)), earlier.names if earlier else {}
     given = saved if is_known or saved.keys() >= set(labels) else {}
     given = read_name_map(Path(settings.CLASSNAMES), set(labels)) if settings.CLASSNAMES else given
     names = {label: unicodedata.normalize("NFC", given.get(label, label)) for label in labels}
@@ -127,7 +137,7 @@ def _split(
             "To test on them, give them alone to --data, with DATASET.TEST_PERCENT 1."
         )
         added = []
-    names = _class_names(kept + added if kept else rows, settings, earlier, is_known=bool(kept))
+    names = class_names([row.label for row in (kept + added if kept else rows)], settings, earlier, is_known=bool(kept))
     rows = sorted(kept + (_with_parts(added, settings) if added else []))
     _check_parts(rows, marks)
     groups = sorted({row.group for row in rows} - {""})
@@ -165,7 +175,7 @@ def _in_earlier_parts(rows: Sequence[Row], marks: dict[str, str], earlier: OwnLa
     return kept, added
 
 
-def _warn_of_doubts(doubts: dict[str, str]) -> None:
+def warn_of_doubts(doubts: dict[str, str]) -> None:
     for doubt in sorted(set(doubts.values()) - {""}):
         names = [name for name, own in doubts.items() if own == doubt]
         warn(f"{len(names):,} images {doubt}: {listing(names, 3)}")
@@ -200,17 +210,21 @@ def _readable(root: Path, rows: Sequence[Row], *, skip: bool) -> dict[str, str]:
         outcomes = dict(zip(paths, progress(pool.map(examine, paths), "Checking images", len(paths)), strict=True))
     finally:
         pool.shutdown(cancel_futures=True)
-    if faults := [str(outcome) for outcome in outcomes.values() if isinstance(outcome, InputError)]:
-        more = [f"... and {len(faults) - MOST_LISTED:,} more"] * (len(faults) > MOST_LISTED)
-        listed = "\n  ".join(["", *faults[:MOST_LISTED], *more])
-        if not skip:
-            raise InputError(
-                f"{len(faults):,} of {len(paths):,} images cannot be read. "
-                f"Mend them, or pass --skip-unreadable.{listed}"
-            )
-        warn(f"Skipping {len(faults):,} unreadable images.{listed}")
-    _warn_of_doubts(doubts)
+    report_unreadable([str(each) for each in outcomes.values() if isinstance(each, InputError)], len(paths), skip=skip)
+    warn_of_doubts(doubts)
     return {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, str)}
+
+
+def report_unreadable(faults: Sequence[str], count: int, *, skip: bool) -> None:
+    more = [f"... and {len(faults) - MOST_LISTED:,} more"] if len(faults) > MOST_LISTED else []
+    listed = "\n  ".join(["", *faults[:MOST_LISTED], *more])
+    if faults and not skip:
+        raise InputError(
+            f"{len(faults):,} of {count:,} images cannot be read. "
+            f"Mend them, or pass --skip-unreadable, which is the setting DATASET.SKIP_UNREADABLE.{listed}"
+        )
+    if faults:
+        warn(f"Skipping {len(faults):,} unreadable images.{listed}")
 
 
 def _with_parts(rows: list[Row], settings: CfgNode) -> list[Row]:

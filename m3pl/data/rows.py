@@ -11,6 +11,9 @@ PART_NAMES = {
     "evaluation": "val", "test": "test", "testing": "test", "holdout": "test",
 }  # fmt: skip
 
+# In rows for `m3pl.fit`: the label of an image that nobody has labelled, and of one that shows none of the classes.
+UNLABELLED, NO_LABEL = "", "\0"
+
 
 class Row(NamedTuple):
     path: str  # relative to the root, unless it lies elsewhere

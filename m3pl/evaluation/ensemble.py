@@ -34,8 +34,8 @@ def pair_weights(logits: Tensor) -> Tensor:
 def check_several_pairs(method: Method) -> None:
     if pair_count(method.vision_edits()) < 2:
         raise InputError(
-            f"Early exit and weighing need several prompt pairs, and this {type(method).__name__} has none to "
-            "choose among. Leave them off."
+            "Early exit and weighing need pairs that each take a pass of their own, and this "
+            f"{type(method).__name__} has none to choose among. Leave them off."
         )
 
 

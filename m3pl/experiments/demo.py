@@ -8,7 +8,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from clip_patch.weights.sources import POCKET
-from m3pl.api.classifier import load
+from m3pl.api.loading import load
 from m3pl.config.parsing import load_yaml
 from m3pl.config.protocols import BASE2NEW
 from m3pl.data.dataset import Splits, dataset_by_config

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from yacs.config import CfgNode
 
 from clip_patch.backbone import Backbone
-from clip_patch.edits import Edits, pair_count, prompt_edits
+from clip_patch.edits import Edits, of_pairs, pair_count, prompt_edits
 from m3pl.config.settings import PRECISIONS, Role, Setting, defaults_of, setting
 from m3pl.config.settings import Settings as AnySettings
 from m3pl.methods import optim
@@ -137,6 +137,7 @@ class Method(nn.Module):
     wording: Wording | None = None
     step_number = 0  # of the step that is being taken, from 0; for `draw`
     step_count = sys.maxsize  # of the whole run, once a trainer has said it
+    memory_share = 1.0  # what a step holds for an image, over what a backward pass through the whole tower would
     views = 0  # if above 0, training repeats so many views of each image, the first without augmentation
 
     def __init_subclass__(cls) -> None:
@@ -213,14 +214,21 @@ class Method(nn.Module):
             return F.normalize(self.clip.vit.encode_pairs(images, edits), dim=-1)
         return self.adapt(self.clip.vision(images))
 
+    def attention(self, images: Tensor) -> Tensor | None:
+        """(B, M, rows, columns): where each pair looks, for `m3pl analyze`. None if as the frozen model does."""
+        if not (edits := self.vision_edits()):
+            return None
+        hidden, each = self.clip.vit.shared(images, edits), range(pair_count(edits))
+        return torch.stack([self.clip.vit.attention(hidden, of_pairs(edits, slice(m, m + 1))) for m in each], dim=1)
+
     def frozen_features(self, images: Tensor, keys: Sequence[Hashable] | None = None) -> Tensor:
         """(B, E), for `fit`. A method that records more of this pass keeps that under the images' ``keys``."""
         features: Tensor = self.clip.vision(images)
         return features
 
-    def frozen_and_own_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def frozen_and_own_features(self, images: Tensor, keys: Sequence[Hashable] | None = None) -> tuple[Tensor, Tensor]:
         """`frozen_features` and `image_features`, from one pass where that can be."""
-        frozen = self.frozen_features(images)
+        frozen = self.frozen_features(images, keys)
         return frozen, self.adapt(frozen) if self.reads_frozen_features else self.image_features(images)
 
     @property

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import re
+from pathlib import Path
+
 import torch
 from yacs.config import CfgNode
 
 from clip_patch.backbone import Backbone, digest
 from clip_patch.errors import InputError
 from clip_patch.spec import ResNetSpec
-from clip_patch.weights.sources import POCKET, find_weights
+from clip_patch.weights.sources import NAMES, POCKET, find_weights
 from clip_patch.weights.store import with_other_gelu
 from m3pl.config.defaults import BACKBONE, flatten
 from m3pl.config.layers import Layers
@@ -17,13 +22,16 @@ from m3pl.methods.registry import METHODS, MethodKind
 from m3pl.support.devices import choose_dtype
 from m3pl.support.installation import CONFIGS
 from m3pl.support.logs import warn
+from m3pl.support.storage import cache_folder, write_atomically
+
+LOCAL = "local:"
 
 
 def load_backbone(
     name: str, precision: str, device: torch.device, compiled: bool = False, sha256: str = ""
 ) -> Backbone:
     """``sha256`` is that of the backbone that a saved model needs."""
-    weights = find_weights(name)
+    weights = find_weights(_with_path(name, sha256))
     dtype = choose_dtype(precision, device, weights.spec)
     clip = Backbone(weights, dtype)
     if sha256 not in ("", clip.digest) and digest(other := with_other_gelu(weights)) == sha256:
@@ -33,6 +41,24 @@ def load_backbone(
     if compiled:
         clip.compile_blocks()
     return clip.seal()
+
+
+def without_path(name: str, remember_for: str = "") -> str:
+    """A backbone's name, fit to pass on. This machine can remember where the weights with that SHA-256 lie."""
+    if name.startswith("hf-hub:") or name in NAMES or not (set(name) & {"/", os.sep}):
+        return name
+    if remember_for:
+        with contextlib.suppress(OSError):  # loading then asks for the place
+            write_atomically(cache_folder() / "backbones" / remember_for, name)
+    return LOCAL + Path(name).name
+
+
+def _with_path(name: str, sha256: str) -> str:
+    if not name.startswith(LOCAL):
+        return name
+    if not (re.fullmatch("[0-9a-f]{64}", sha256) and (note := cache_folder() / "backbones" / sha256).is_file()):
+        raise InputError(f"The model needs the weights '{name.removeprefix(LOCAL)}'. Name them with --backbone.")
+    return os.fsdecode(note.read_bytes())
 
 
 def use_own_recipe(layers: Layers, kind: MethodKind, name: str = "") -> None:

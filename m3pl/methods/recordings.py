@@ -26,6 +26,9 @@ class Recordings:
         free = torch.cuda.mem_get_info(self._device)[0] / 2 if on_gpu else free_memory() / processes
         self.room = gigabytes * 1e9 if gigabytes >= 0 else SHARE_OF_FREE_MEMORY * free
 
+    def clear(self) -> None:
+        self._kept, self.room = {}, 0.0
+
     def get(self, key: Hashable, record: Callable[[], Recording]) -> Recording:
         return self._kept[key] if key in self._kept else self._keep(key, record().copied(slice(None)))
 

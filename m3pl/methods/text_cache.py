@@ -35,7 +35,7 @@ class TextCache:
         return value
 
     def sentences(self, classes: Classes, wording: Wording | None, layer: int = 0) -> TextStates:
-        """The classes in ``wording``, or without one in the data set's fixed prompt. If they fit, at block ``layer``."""
+        """The classes in ``wording``, or else in the data set's fixed prompt. If they fit, at block ``layer``."""
 
         def embed() -> TextStates:
             tokenizer, names = self._clip.tokenizer, classes.names

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from clip_patch.errors import InputError, refuse_lfs_pointer
+from clip_patch.errors import InputError, first_line, refuse_lfs_pointer
 from m3pl.runs.checkpoint import Checkpoint, read_safetensors, write_safetensors
+from m3pl.runs.files import MODEL_FILE
 from m3pl.runs.lineage_checkpoints import read_lineage
 from m3pl.support.logs import listing
 
-BEST = "best"
+BEST, HUB = "best", "hf-hub:"
 _OURS = re.compile(r"model-(\d+|best)\.safetensors")
 _LINEAGE = re.compile(r"model\.pth\.tar-(\d+)|model-(best)\.pth\.tar")
 
@@ -39,7 +40,8 @@ def latest(files: dict[str, Path]) -> Path | None:
 
 def read_checkpoint(location: str | Path, epoch: int | None = None, trainer: str = "") -> Checkpoint:
     """Read a file, or from a run or checkpoint folder the given epoch, else the best, else the last."""
-    path = Path(location).expanduser()
+    path = _from_hub(str(location)) if str(location).startswith(HUB) else Path(location).expanduser()
+    path = path / MODEL_FILE if (path / MODEL_FILE).is_file() and not saved_in_run(path) else path
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a run's output folder or a checkpoint file, or train first.")
     if not path.is_dir():
@@ -48,6 +50,19 @@ def read_checkpoint(location: str | Path, epoch: int | None = None, trainer: str
     if epoch is None and not checkpoint.is_best and not checkpoint.from_lineage:
         check_best_is_kept(checkpoint)
     return checkpoint
+
+
+def _from_hub(name: str) -> Path:
+    """hf-hub:OWNER/NAME, with /FILE after it if that is not MODEL_FILE."""
+    from huggingface_hub import hf_hub_download
+
+    parts = name.removeprefix(HUB).split("/")
+    try:
+        return Path(hf_hub_download("/".join(parts[:2]), "/".join(parts[2:]) or MODEL_FILE))
+    except Exception as error:  # the hub, HTTP and file layers share no base class
+        raise InputError(
+            f"Could not download {name} ({first_line(error)}). Write {HUB}OWNER/NAME or {HUB}OWNER/NAME/FILE."
+        ) from None
 
 
 def check_best_is_kept(last: Checkpoint) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import logging
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -37,8 +38,9 @@ def warn(text: str) -> None:
 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
-    """Show a bar on a terminal, and nothing elsewhere."""
-    yield from tqdm(items, desc=label, total=total, leave=False, disable=None, dynamic_ncols=True)
+    """Show a bar on a terminal or in a notebook, and nothing elsewhere."""
+    unless_seen = False if "ipykernel" in sys.modules else None
+    yield from tqdm(items, desc=label, total=total, leave=False, disable=unless_seen, dynamic_ncols=True)
 
 
 def listing(names: Iterable[object], most: int = 5) -> str:

@@ -30,7 +30,7 @@ class Stepper:
         self.make_optimizer()
         self.scaler = torch.amp.GradScaler(clip.device.type, FIRST_LOSS_SCALE, enabled=clip.dtype == torch.float16)
         self._all_finite = torch.ones((), dtype=torch.bool, device=clip.device)  # stays on the device
-        self._set_micro_batch(cfg.TRAIN.MICRO_BATCH or fitting_micro_batch(clip))
+        self._set_micro_batch(cfg.TRAIN.MICRO_BATCH or int(fitting_micro_batch(clip) / method.memory_share))
         self.replays = (
             cfg.TRAIN.CUDA_GRAPH
             and clip.device.type == "cuda"
@@ -155,7 +155,8 @@ class Stepper:
 
     def _set_micro_batch(self, size: int) -> None:
         held = self.cfg.DATALOADER.TRAIN_X.BATCH_SIZE if self.method.vision_edits() else 0
-        self.micro_batch, self.method.text_cache.chunk_tokens = size, text_chunk_tokens(self.method.clip, size, held)
+        self.micro_batch, whole_images = size, max(1, int(size * self.method.memory_share))
+        self.method.text_cache.chunk_tokens = text_chunk_tokens(self.method.clip, whole_images, held)
         self._graphs: dict[Hashable, CapturedGradients] = {}
 
     def _within_memory(self, compute: Callable[[], dict[str, Tensor]], images: int) -> dict[str, Tensor]:

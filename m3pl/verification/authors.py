@@ -36,8 +36,8 @@ EPOCHS, BATCH = 3, 8
 
 
 class Case:
-    def __init__(self, name: str) -> None:
-        self.arrays = np.load(FOLDER / f"{name}.npz", allow_pickle=False)
+    def __init__(self, name: str, folder: Path = FOLDER) -> None:
+        self.arrays = np.load(folder / f"{name}.npz", allow_pickle=False)
         self.config, self.meta = (json.loads(str(self.arrays[key])) for key in ("config", "meta"))
 
     def __getitem__(self, key: str) -> Tensor:

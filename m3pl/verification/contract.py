@@ -17,8 +17,8 @@ from clip_patch.backbone import Backbone
 from clip_patch.errors import InputError
 from clip_patch.text import DEFAULT_CHUNK_TOKENS
 from clip_patch.weights.sources import POCKET, find_weights
-from m3pl.api.classifier import load
 from m3pl.api.export import export_prompts
+from m3pl.api.loading import load
 from m3pl.api.request import RunRequest
 from m3pl.api.train import train
 from m3pl.config.defaults import BACKBONE, TRAINER

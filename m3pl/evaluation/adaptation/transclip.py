@@ -1,4 +1,4 @@
-"""TransCLIP (Zanella, Gérin and Ben Ayed, 2024): classify many images together, as a mixture of Gaussians on a graph."""
+"""TransCLIP (Zanella, Gérin and Ben Ayed, 2024): classify many images together, as Gaussians on a graph."""
 
 from __future__ import annotations
 

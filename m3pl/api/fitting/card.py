@@ -1,0 +1,36 @@
+"""A model card, as the Hugging Face hub reads one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import yaml
+
+from m3pl.api.fitting.report import Report
+from m3pl.support.installation import VERSION
+from m3pl.support.logs import listing
+
+MOST_NAMED = 200
+
+
+def model_card(report: Report, classnames: Sequence[str], backbone: str, kept_images: int) -> str:
+    tags = {"library_name": "m3pl", "pipeline_tag": "image-classification", "tags": ["few-shot", "m3pl"]}
+    usage = 'import m3pl\n\nclassifier = m3pl.load("hf-hub:OWNER/NAME")\nclassifier.predict("new.jpg")'
+    limits = [
+        "The score is from cross-validation on the training images, and holds only for images like them.",
+        "The model has the biases of its backbone and of those images.",
+        f"The file holds the feature vectors of {kept_images:,} training images. They can reveal what those show.",
+    ]
+    parts = [
+        f"---\n{yaml.safe_dump(tags)}---",
+        f"# An image classifier of {len(classnames):,} classes",
+        f"Made with m3pl {VERSION} on the frozen backbone `{backbone}`. The classes: {listing(classnames, MOST_NAMED)}.",
+        f"```python\n{usage}\n```",
+        "## Results",
+        *report.findings(),
+        report.warning,
+        report.table("github"),
+        "## Limits",
+        " ".join(limits if kept_images else limits[1:2]),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
