@@ -12,7 +12,7 @@ setup(
         "clip_patch": ["py.typed", "pocket/*"],
         "m3pl": ["py.typed"],
         "m3pl.analysis": ["*.csv"],
-        "m3pl.reports": ["published.csv"],
+        "m3pl.reports": ["*.csv"],
         "m3pl.verification": ["references/*"],
         "m3pl.datasets": ["pocket_data/*"],
         "m3pl.configs": ["**/*.yaml"],

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from tabulate import tabulate
 
-from benchmarks import files, memory, peers, precision, speed
+from benchmarks import costs, files, memory, peers, precision, speed
 from benchmarks.bench import Bench
 from benchmarks.measure import fastest_product
 from clip_patch.errors import unknown_name
@@ -22,7 +22,8 @@ from m3pl.cli.process import keep_freed_memory, reported
 from m3pl.support.devices import choose_device
 
 USUAL = (
-    speed.comparisons, peers.peers, speed.methods, speed.objectives, memory.memory, memory.classes, precision.precision,
+    speed.comparisons, speed.later_methods, costs.lite, costs.adaptation, peers.peers, speed.methods, speed.objectives,
+    memory.memory, memory.later_memory, memory.classes, precision.precision,
 )  # fmt: skip
 TABLES = {table.__name__: table for table in (*USUAL, files.files)} | {"plug_ins": speed.objectives}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+from collections.abc import Sequence
 
 from benchmarks.bench import Bench, Rows
 from benchmarks.measure import in_new_process, peak_gigabytes, seconds
@@ -22,11 +23,24 @@ CASES = (  # backbone, trainer, M, B, C, and TRAIN.MICRO_BATCH, of which 0 is au
     ("SigLIP", "M3PL", 2, 16, 10, 0),
     ("SigLIP", "M3PL", 2, 16, 100, 0),
 )
+LATER = tuple(
+    ("ViT-B/16", trainer, 8 if trainer == "M3PLLite" else 1, batch, count, 4)
+    for trainer in ("M3PLLite", "MMRL", "KgCoOp", "CLIPLoRA", "SkipTuning", "TwoStage")
+    for batch, count in ((4, 200), (12, 600))
+)
 
 
 def memory(bench: Bench) -> Rows:
+    return _peaks(bench, CASES)
+
+
+def later_memory(bench: Bench) -> Rows:
+    return _peaks(bench, LATER)
+
+
+def _peaks(bench: Bench, cases: Sequence[tuple[str, str, int, int, int, int]]) -> Rows:
     yield ["Backbone", "Step in float32", "M", "B", "C", "TRAIN.MICRO_BATCH", "Peak, GB"]
-    for case in CASES:
+    for case in cases:
         peak = _peak(bench, *case) if bench.on_gpu else in_new_process(_peak, bench, *case)
         yield [*map(str, case[:-1]), str(case[-1] or "automatic"), f"{peak:.2f}"]
 

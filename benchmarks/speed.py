@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from functools import cache, lru_cache, partial
 from multiprocessing import get_context
@@ -39,7 +39,7 @@ class Comparison(NamedTuple):
 
     def ours(self, bench: Bench, dtype: torch.dtype = torch.float32, micro_batch: int = 0) -> Work:
         work = self._workload(bench, dtype, micro_batch)
-        return work.evaluation() if self.evaluates else work.step
+        return work.evaluation() if self.evaluates else work.prepare().step
 
     def plain(self, bench: Bench, dtype: torch.dtype = torch.float32) -> Work:
         work, clip = self._workload(bench, dtype), PlainClip(bench.weights(), bench.device, dtype)
@@ -61,6 +61,7 @@ ON_A_CPU = (
     Comparison("CoOp", 32, 100),
     Comparison("CoCoOp", 1, 100),
 )
+LATER = tuple(Comparison(trainer, 4, 100) for trainer in ("MMRL", "KgCoOp", "CLIPLoRA"))
 ON_A_GPU = (
     *(SUN397._replace(options=options) for options in ((), (NO_GRAPH,), (COMPILE,), (ONE_PAIR,))),
     SUN397._replace(batch=100, evaluates=True),
@@ -72,10 +73,18 @@ _plain_work = lru_cache(1)(Comparison.plain)
 
 
 def comparisons(bench: Bench) -> Rows:
+    return _compared(bench, ON_A_GPU if bench.on_gpu else ON_A_CPU)
+
+
+def later_methods(bench: Bench) -> Rows:
+    return _compared(bench, [each._replace(half="both" if bench.on_gpu else "") for each in LATER])
+
+
+def _compared(bench: Bench, works: Sequence[Comparison]) -> Rows:
     """The reference runs in a process of its own, which has none of our settings."""
     yield ["Work", "Reference, s", "Ours, s", "Faster", "Fewer FLOPs", "Share of peak: reference", "ours"]
     with ProcessPoolExecutor(1, get_context("spawn")) as other:
-        for each in ON_A_GPU if bench.on_gpu else ON_A_CPU:
+        for each in works:
             dtype = bench.default_dtype if each.half else torch.float32
             if each.half and dtype == torch.float32:
                 yield [str(each), "", "", "not measured", "", "", ""]
@@ -116,7 +125,7 @@ def _reference(each: Comparison, bench: Bench, dtype: torch.dtype, run: bool) ->
 
 def methods(bench: Bench) -> Rows:
     """The paper's Table 10. A CPU times B ≤ 2 and C = 10, and scales that by the FLOPs of the real sizes."""
-    yield ["Method", "SUN397 base-to-new: batch", "epochs", "training time, min (estimated)", "test images/s"]
+    yield ["Method", "SUN397 base-to-new: batch", "steps", "training time, min (estimated)", "test images/s"]
     for name, kind in METHODS.all().items():
         if kind.added:  # see `objectives`
             continue
@@ -125,11 +134,11 @@ def methods(bench: Bench) -> Rows:
         if not kind.method.iterative:
             yield [name, "", "", "", rate]
             continue
-        cfg = Workload(bench.clip(bench.default_dtype), name, 0, class_names(2), recipe=recipe).cfg
-        batch, epochs = cfg.DATALOADER.TRAIN_X.BATCH_SIZE, cfg.OPTIM.MAX_EPOCH
+        shape = Workload(bench.clip(bench.default_dtype), name, 0, class_names(2), recipe=recipe)
+        batch, labels = len(shape.images), torch.arange(SUN397_BASE_CLASSES).repeat(USUAL_SHOTS)
+        steps = shape.cfg.OPTIM.MAX_EPOCH * (len(labels) // batch) or shape.method.planned_steps(labels, batch)
         step = _on_sun397(name, recipe, batch, lambda work: work.prepare().step, bench)
-        minutes = step * epochs * (SUN397_BASE_CLASSES * USUAL_SHOTS // batch) / 60
-        yield [name, str(batch), str(epochs), _three_digits(minutes), rate]
+        yield [name, str(batch), f"{steps:,}", _three_digits(step * steps / 60), rate]
 
 
 def _on_sun397(name: str, recipe: Recipe, batch: int, job: Callable[[Workload], Work], bench: Bench) -> float:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks import reference
+from benchmarks import later_reference, reference
 from clip_patch.backbone import Backbone
 from m3pl.config.defaults import TRAINER
 from m3pl.config.layers import Layers
@@ -77,6 +77,7 @@ class Workload:
                 objective.teacher_text(self.classes)
         if self.method.text_prompts() is None and self.method.vision_prompts() is not None:
             self.method.text_features(self.classes)
+        self.method.frozen_text_features(self.classes.template, self.classes.names)
         return self
 
     def step(self) -> dict[str, Tensor]:
@@ -95,8 +96,12 @@ class Workload:
     def plain_step(self, plain: reference.PlainClip) -> Callable[[], Tensor]:
         """The gradients alone: the reference is spared the optimiser's update."""
         method = self.method
-        tokens = plain.tokens(self.classes.names, method.wording.length)
+        tokens = plain.tokens(self.classes.names, method.wording and method.wording.length)
         inputs = plain, self.images, self.labels.to(plain.device), tokens
+        if self.trainer == "CLIPLoRA":
+            return partial(later_reference.lora_step, *inputs, method)
+        if step := {"MMRL": later_reference.mmrl_step, "KgCoOp": later_reference.kgcoop_step}.get(self.trainer):
+            return partial(step, *inputs, later_reference.fixed_text(plain, plain.tokens(self.classes.names)), method)
         if self.trainer == "M3PL":
             drawn = (torch.arange(len(self.labels)) % len(method.text)).to(plain.device)
             weight = method.settings.LAMBDA

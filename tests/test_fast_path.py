@@ -61,10 +61,13 @@ def test_m3pl_equals_the_reference(names, pairs, text_depth, vision_depth, n_tex
     assert_close(logits, expected, atol=3e-4, rtol=0)
 
 
-@pytest.mark.parametrize("trainer", ["MaPLe", "CoOp", "CoCoOp"])
+@pytest.mark.parametrize("trainer", ["MaPLe", "CoOp", "CoCoOp", "MMRL", "KgCoOp", "CLIPLoRA"])
 def test_the_benchmark_times_the_same_work_on_both_sides(trainer):
     clip, plain = towers()
-    work = Workload(clip, trainer, 3, WORDS)
+    work = Workload(clip, trainer, 3, WORDS, {"DROPOUT_RATE": 0})
+    with torch.no_grad():  # away from a start at which some gradients are 0
+        for parameter in work.method.parameters():
+            parameter += 0.01 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
     work.stepper.gradients(work.images, work.labels, 0)
     ours = gradients(work.method)
     work.plain_step(plain)()

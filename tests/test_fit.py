@@ -133,7 +133,8 @@ def test_the_ridge_head_without_names_is_ridge_regression(seed, count):
 def test_a_wrong_label_is_named_and_stays_out_of_the_saved_file():
     paths, labels = photos(12)
     classifier = fit(paths, ["trouser", *labels[1:]], output_dir="out")
-    assert [(each["image"], each["likelier"]) for each in classifier.report.suspects][0] == (str(paths[0]), "bag")
+    first = classifier.report.suspects[0]
+    assert (first["image"], first["likelier"]) == (str(paths[0]), "bag")
     assert "Weakest classes: trouser" in str(classifier.report)
     assert json.loads(Path("out/report.json").read_text())["suspects"] == classifier.report.suspects
     assert all(

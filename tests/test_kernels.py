@@ -89,7 +89,7 @@ def test_the_gpus_whole_benchmark_can_finish(capsys):
     with pytest.raises(SystemExit) as stop:
         benchmark(["--rehearse"])
     printed = capsys.readouterr().out
-    assert stop.value.code == 0 and printed.count("\n|--") == 7
+    assert stop.value.code == 0 and printed.count("\n|--") == 11
     assert all(row in printed for row in ("B=224, C=199, half precision, COMPILE", "M3PLSRC", "M3PL+CRAFT", "float16"))
 
 

@@ -19,8 +19,8 @@ from m3pl.data.dataset import DATASETS
 from m3pl.evaluation.statistics import harmonic_mean, robustness_ratio
 from m3pl.methods.registry import whole_schema
 from m3pl.reports import entries
+from m3pl.reports.published import published_figures
 from m3pl.reports.records import read_record
-from m3pl.reports.tables import published_figures
 from m3pl.runs.layout import RunLocation
 from m3pl.support.installation import CONFIGS
 from tests.helpers import FASHION, cli, refusal, results

@@ -101,6 +101,9 @@ class LinearProbe(Method):
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # expected at the grid's extremes
+            warnings.filterwarnings(
+                "ignore", "The number of unique classes"
+            )  # it suspects that few shots are no classes
             model = LogisticRegression(C=strength, max_iter=1000).fit(
                 train.features.cpu(), train.labels.cpu(), self.sample_weights(classes, train).cpu()
             )

@@ -35,6 +35,7 @@ from m3pl.methods.known import NEW
 from m3pl.methods.recipes import Protocol, protocols
 
 LEARNER, SPACE = "representation_learner.", "representation_learner.compound_rep_tokens"
+PUBLISHED_LAYERS = (6, 7, 8, 9, 10, 11, 12)
 _REG_WEIGHTS = {
     "imagenet": 0.5, "caltech101": 0.5, "oxford_pets": 0.2, "stanford_cars": 7.0, "oxford_flowers": 4.0, "food101": 5.0,
     "fgvc_aircraft": 6.0, "sun397": 6.0, "dtd": 6.0, "eurosat": 0.01, "ucf101": 3.0,
@@ -73,7 +74,7 @@ class SharedSpace(Method):
     class Settings(Method.Settings):
         N_REP_TOKENS: int = setting(5, least=1, role=Role.SIZE)
         REP_DIM: int = setting(512, least=1, role=Role.SIZE)
-        REP_LAYERS: tuple[int, ...] = setting((6, 7, 8, 9, 10, 11, 12), role=Role.SIZE)  # counted from 1
+        REP_LAYERS: tuple[int, ...] = setting(PUBLISHED_LAYERS, role=Role.SIZE)  # counted from 1
         ALPHA: float = setting(0.7, least=0, most=1)
         REG_WEIGHT: float = setting(1.0, least=0)
 
@@ -85,6 +86,8 @@ class SharedSpace(Method):
         super().__init__(clip, settings, class_count)
         self.blocks = [layer - 1 for layer in settings.REP_LAYERS]
         most = min(clip.text.tower.layers, clip.vit.tower.layers)
+        if tuple(settings.REP_LAYERS) == PUBLISHED_LAYERS and most < 12:  # the same share of a shallower backbone
+            self.blocks = list(range(self.blocks[0] * most // 12, most))
         if not self.blocks or any(low >= high for low, high in itertools.pairwise([-1, *self.blocks, most])):
             raise InputError(f"REP_LAYERS is {list(settings.REP_LAYERS)}. Give rising blocks from 1 to {most}.")
         self.widths = {"text": clip.text.tower.width, "vision": clip.vit.tower.width}

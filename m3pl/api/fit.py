@@ -37,6 +37,7 @@ from m3pl.support.logs import listing, warn
 from m3pl.support.storage import write_atomically, write_json
 
 AUTO, DEFAULT_MINUTES = "auto", 1.5
+MOST_STEPPED = 200  # images. With more, steps would not end within the default budget on a CPU, so nothing is recorded
 # `m3pl train` reads these. Here they would silently do nothing.
 _NOT_READ = (
     "TEST.", "DISTILL.", "OUTPUT_DIR", "RESUME", "TRAINER.NAME", "MODEL.INIT_WEIGHTS", "TRAIN.LOGGERS", "DATASET.NAME",
@@ -102,6 +103,11 @@ def fit(
 
     workshop = _workshop(_backbone(layers), layers, list(names.values()))
     kinds = _kinds(named, _labels(trained, names, several), workshop)
+    is_out_of_reach = (
+        not named and budget is None and workshop.clip.device.type == "cpu" and len(trained) > MOST_STEPPED
+    )
+    skipped = [kind.name for kind in kinds if kind.method.iterative and is_out_of_reach]
+    kinds = [kind for kind in kinds if kind.name not in skipped]
     keeps, cfg = kinds[-1].method.iterative, workshop.config(kinds[-1])
     recorder = workshop.build(kinds[-1])
     encoded = encode(trained, recorder, cfg, keep_pixels=keeps)
@@ -112,9 +118,8 @@ def fit(
     test = encode(tested, recorder, cfg, keep_pixels=keeps)
     marks = [photo.fingerprint for photo in encoded.photos]
 
-    selected = select(
-        workshop, kinds, encoded, found, _without(more, [*encoded.photos, *test.photos]), 60 * minutes, cfg.SEED
-    )
+    unseen = _without(more, [*encoded.photos, *test.photos])
+    selected = select(workshop, kinds, encoded, found, unseen, 60 * minutes, cfg.SEED, skipped)
     if len(fresh := _without(test, encoded.photos)) < len(test):
         warn(f"{len(test) - len(fresh):,} test images are also training images, and are left out of the test.")
     if len(fresh):

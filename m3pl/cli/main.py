@@ -6,7 +6,21 @@ import io
 import sys
 from collections.abc import Sequence
 
-from m3pl.cli import analyze, data, demo, distill, export, fit, inventory, predict, report, reproduce, train, verify
+from m3pl.cli import (
+    analyze,
+    data,
+    demo,
+    distill,
+    export,
+    fit,
+    inventory,
+    predict,
+    report,
+    reproduce,
+    search,
+    train,
+    verify,
+)
 from m3pl.cli.arguments import add_imports
 from m3pl.cli.process import Parser, keep_freed_memory, messages_on, reported
 from m3pl.support.installation import VERSION
@@ -19,6 +33,7 @@ COMMANDS = {
     "export": export,
     "data": data,
     "reproduce": reproduce,
+    "search": search,
     "report": report,
     "analyze": analyze,
     "distill": distill,

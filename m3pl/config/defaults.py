@@ -17,6 +17,7 @@ TEACHER = "DISTILL.TEACHER"
 UNLABELLED = "DATASET.UNLABELLED"
 TEST_SHOTS = "DATASET.TEST_SHOTS"
 ADAPT = "TEST.ADAPT"
+HOLD_OUT_VAL = "DATASET.HOLD_OUT_VAL"
 DEFAULT_TEMPLATE = "a photo of a {}."
 
 # Dassl's keys, with Dassl's defaults. Those that describe the input follow the backbone unless set.
@@ -131,6 +132,7 @@ ADDED: Flat = {
     TEST_SHOTS: Setting(0, least=0),
     "DATASET.TEST_PERCENT": Setting(0.2, least=0),
     "DATASET.SPLIT_SEED": Setting(0, least=0),
+    HOLD_OUT_VAL: False,
     "DATASET.SKIP_UNREADABLE": False,
     UNLABELLED: "",
     "DATASET.UNLABELLED_SHOTS": Setting(16, least=1),

@@ -77,6 +77,13 @@ def load_yaml(path: Path) -> dict[Any, Any]:
     return content or {}
 
 
+def load_list(text: str, where: str) -> list[Any]:
+    """Values with commas between them, which may be lists themselves."""
+    if not isinstance(values := _literal(f"[{text}]"), list) or not values:
+        raise InputError(f"Cannot read '{text}' as values with commas between them. Correct {where}.")
+    return values
+
+
 class _StrictLoader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """A second ``OPTIM:`` block would silently discard the first."""

@@ -46,6 +46,8 @@ def load_data(
     else:
         raise InputError("No data was named. Pass --data FOLDER, or --dataset-config-file configs/datasets/NAME.yaml")
 
+    if settings.HOLD_OUT_VAL and (data.val_is_test or not len(data.val)):
+        data = sampling.hold_out_val(data)
     whole = data
     if dataset is not None and not len(data.test) and not (trains and cfg.TEST.NO_TEST):
         raise dataset.incomplete(f"it has no test images, which belong in {dataset.test_place}")

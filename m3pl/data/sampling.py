@@ -18,6 +18,7 @@ from m3pl.data.dataset import PARTS, Images, Splits
 from m3pl.data.split_file import read_entries
 
 MOST_VAL_SHOTS = 4
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 16  # of each class
 
 
 def draw_shots(data: Splits, shots: int, seed: int, *, samples_val: bool) -> Splits:
@@ -40,11 +41,25 @@ def draw_test_shots(images: Images, count: int) -> Images:
 
     So the draw is the same for every seed and method, and a larger one contains a smaller.
     """
+    return images.take(sorted(row for rows in _by_hash(images) for row in rows[:count]))
+
+
+def hold_out_val(data: Splits) -> Splits:
+    """Validation images from among the training images, the same for every seed. A class keeps at least one."""
+    by_class = _by_hash(data.train)
+    counts = (min(math.ceil(HELD_OUT_SHARE * len(rows)), MOST_HELD_OUT, len(rows) - 1) for rows in by_class)
+    held = sorted(row for rows, count in zip(by_class, counts, strict=True) for row in rows[:count])
+    kept = np.setdiff1d(np.arange(len(data.train)), held)
+    return replace(data, train=data.train.take(kept), val=data.train.take(held), val_is_test=False)
+
+
+def _by_hash(images: Images) -> list[list[int]]:
+    """Each class's rows, in the order of their paths' hashes."""
 
     def rank(row: int) -> bytes:
         return hashlib.sha256(os.fsencode(images.paths[row])).digest()
 
-    return images.take(sorted(row for rows in images.rows_by_class() for row in sorted(rows, key=rank)[:count]))
+    return [sorted(rows.tolist(), key=rank) for rows in images.rows_by_class()]
 
 
 def subsample_classes(data: Splits, subset: str) -> Splits:

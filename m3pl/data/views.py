@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import zlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -25,7 +27,7 @@ CHAINS, LONGEST_CHAIN = 3, 3
 def views_of_each(
     cfg: CfgNode, data: Splits, part: str, rows: Sequence[int], device: torch.device, *, squash: bool, may_mix: bool
 ) -> Iterator[Tensor]:
-    """(V, 3, H, W), normalised. The first is the usual one, and the others depend on the seed and the row alone."""
+    """(V, 3, H, W), normalised. The first is the usual one, and the others depend on the seed and the path alone."""
     dataset = None if data.is_own else DATASETS.all().get(cfg.DATASET.NAME)
     is_like_the_source = dataset is not None and {"source", "shift"} & set(dataset.roles)  # TPT spares those AugMix
     reader = _Views(cfg, data, data.part(part).paths, squash, mixes=may_mix and not is_like_the_source)
@@ -43,9 +45,10 @@ class _Views(torch_data.Dataset[Batch | InputError]):
             image = self.data.open(self.paths[row])
         except InputError as error:
             return error
-        with seeded(self.cfg.SEED, TEST_VIEWS, row):
+        number = zlib.crc32(os.fsencode(self.paths[row]))
+        with seeded(self.cfg.SEED, TEST_VIEWS, number):
             crops = [self.crop(image) for _ in range(self.cfg.TEST.VIEWS - 1)]
-        stream = np.random.default_rng(derived_seed(self.cfg.SEED, TEST_VIEWS, row))
+        stream = np.random.default_rng(derived_seed(self.cfg.SEED, TEST_VIEWS, number))
         others = [augmix(crop, stream) if self.mixes else pil_to_tensor(crop) for crop in crops]
         pixels = torch.stack([view.float() for view in (self.usual(image), *others)])
         return {"img": (pixels / 255 - self.normalise.mean) / self.normalise.std}

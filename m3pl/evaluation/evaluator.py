@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -30,6 +31,11 @@ class Evaluator:
         self.clip, self.cfg, self.data, self.processes, self.cache = clip, cfg, data, processes, cache
         self.classes = Classes(data.classnames, data.template, data.ensemble_template)
         self.normalise = Normalise(cfg.INPUT).to(clip.device)
+        self._spared: dict[str, float] = {}
+
+    def clock(self) -> float:
+        """Seconds, as if this run had itself encoded the features that earlier runs left. So its costs are its own."""
+        return time.monotonic() + sum(self._spared.values())
 
     def predictor(self, method: Method | None = None) -> Predictor:
         """Without a method, the zero-shot one."""
@@ -97,7 +103,10 @@ class Evaluator:
         digest = hashlib.sha256(repr(how).encode())
         for path in self.data.part(part).paths:
             digest.update(os.fsencode(f"{self.data.stamp(path)}\0"))
-        return self.cache.get(self.clip, digest.hexdigest(), encode)
+        batches, seconds = self.cache.get(self.clip, digest.hexdigest(), encode)
+        if recorder is None or type(recorder).frozen_features is Method.frozen_features:  # else its steps make the pass
+            self._spared.setdefault(digest.hexdigest(), seconds)
+        return batches
 
     def _encode(
         self, part: str, loader: Iterable[Batch] | None, encode: Callable[..., Tensor], takes_keys: bool = False

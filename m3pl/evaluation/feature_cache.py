@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Hashable
 
 from torch import Tensor
@@ -14,15 +15,17 @@ Batches = list[tuple[Tensor, Tensor]]  # rows, and their features on the CPU
 
 class FeatureCache:
     def __init__(self) -> None:
-        self._entries: dict[Hashable, Batches] = {}
+        self._entries: dict[Hashable, tuple[Batches, float]] = {}
 
-    def get(self, clip: Backbone, images: str, encode: Callable[[], Batches]) -> Batches:
-        """``images`` is a fingerprint of all that the features depend on, beside the backbone."""
+    def get(self, clip: Backbone, images: str, encode: Callable[[], Batches]) -> tuple[Batches, float]:
+        """The features, and the seconds that the cache saved. ``images`` is a fingerprint of all else that counts."""
         if not clip.is_as_loaded:
-            return encode()
+            return encode(), 0.0
         key = clip.digest, clip.spec, clip.dtype, clip.device, images
-        if key not in self._entries:
-            if sum(features.nbytes for kept in self._entries.values() for _, features in kept) > MOST_BYTES:
-                self._entries.clear()
-            self._entries[key] = encode()
-        return self._entries[key]
+        if key in self._entries:
+            return self._entries[key]
+        if sum(features.nbytes for kept, _ in self._entries.values() for _, features in kept) > MOST_BYTES:
+            self._entries.clear()
+        started, batches = time.monotonic(), encode()
+        self._entries[key] = batches, time.monotonic() - started
+        return batches, 0.0

@@ -41,6 +41,7 @@ class Run:
     asked: RunRequest = field(default_factory=RunRequest)  # what the user adds, which outranks what the location says
     model: Path | None = None  # what to evaluate, if the run does not train
     epoch: int | None = None
+    on_own_images: bool = False  # which `asked` names; the location has only a name for them
 
     @classmethod
     def training(
@@ -53,16 +54,20 @@ class Run:
         seed: int,
         output: Path,
         asked: RunRequest,
+        *,
+        on_own_images: bool = False,
     ) -> Run:
         own_file = recipe.name if recipe.name.endswith((".yaml", ".yml")) else ""
         name = Path(own_file).stem if own_file else recipe.name
-        location = RunLocation(stage, dataset_by_config(dataset).config, trainer, name, shots, seed, recipe.variant)
+        dataset = dataset if on_own_images else dataset_by_config(dataset).config
+        location = RunLocation(stage, dataset, trainer, name, shots, seed, recipe.variant)
         overrides = {**recipe.options, **asked.overrides}
-        return cls(location, output, replace(asked, recipe_file=asked.recipe_file or own_file, overrides=overrides))
+        asked = replace(asked, recipe_file=asked.recipe_file or own_file, overrides=overrides)
+        return cls(location, output, asked, on_own_images=on_own_images)
 
     def evaluation(self, stage: str, dataset: str = "") -> Run:
         """The run that tests this one's model."""
-        dataset = dataset_by_config(dataset or self.location.dataset).config
+        dataset = dataset_by_config(dataset).config if dataset else self.location.dataset
         return replace(self, location=replace(self.location, stage=stage, dataset=dataset), model=self.folder)
 
     @property
@@ -90,7 +95,9 @@ class Run:
             f"configs/datasets/{location.dataset}.yaml",
             f"configs/{kind.recipe_file(location.recipe)}",
         )
-        if not _exists(dataset_file):
+        if self.on_own_images:  # as in `m3pl train`, the usual recipe is fitted to their number
+            dataset_file, recipe_file = "", "" if location.recipe == kind.method.default_recipe else recipe_file
+        elif not _exists(dataset_file):
             dataset_file, overrides["DATASET.NAME"] = "", dataset_by_config(location.dataset).__name__
         if not _exists(recipe_file) and location.recipe in (POCKET, kind.method.default_recipe):
             recipe_file = ""

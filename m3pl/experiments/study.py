@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from clip_patch.errors import InputError
 from m3pl.api.request import RunRequest
 from m3pl.config.protocols import BASE2NEW, Protocol
 from m3pl.data.dataset import dataset_by_config
@@ -26,11 +27,14 @@ class Study:
     source: str = ""
     recipe: str = ""
     asked: RunRequest = field(default_factory=RunRequest)  # of every run
+    recipes: Mapping[str, str] = field(default_factory=dict)  # by trainer; they outrank `recipe`
 
     def chains(self) -> list[list[Run]]:
         """Each chain is a training run, then the runs that evaluate its model. Chains are independent."""
         named = [dataset_by_config(name).config for name in self.datasets]
-        datasets = named or suite_members(self.suite, self.protocol.role)
+        if self._own_images and (named or self.source or self.protocol.transfers):
+            raise InputError("--data goes with base2new, few_shot or group_robustness, and with no other data set.")
+        datasets = [self._own_images] if self._own_images else named or suite_members(self.suite, self.protocol.role)
         targets: list[str] = []
         if self.protocol.transfers:
             source = dataset_by_config(self.source or source_of(datasets[0])).config
@@ -45,9 +49,23 @@ class Study:
             for seed in dict.fromkeys(self.seeds)
         ]
 
+    @property
+    def _own_images(self) -> str:
+        """A name for the user's images in the output folders, which no data set has; empty without them."""
+        path = self.asked.settings.get("DATASET.PATH")
+        return f"own_{Path(path).expanduser().resolve().stem}" if path else ""
+
+    def _recipe(self, trainer: str, dataset: str, shots: int) -> Recipe:
+        own = {selected_trainer(name, self.asked): recipe for name, recipe in self.recipes.items()}
+        if name := own.get(trainer, self.recipe):
+            return Recipe(name)
+        if self._own_images:
+            return Recipe(method_kind(trainer).method.default_recipe)
+        return published_recipe(trainer, self.protocol, dataset, shots)
+
     def _chain(self, trainer: str, dataset: str, shots: int, seed: int, targets: list[str] | None) -> list[Run]:
-        recipe = Recipe(self.recipe) if self.recipe else published_recipe(trainer, self.protocol, dataset, shots)
-        run = Run.training(self.protocol.stage, trainer, recipe, dataset, shots, seed, self.output, self.asked)
+        stage, recipe, is_own = self.protocol.stage, self._recipe(trainer, dataset, shots), bool(self._own_images)
+        run = Run.training(stage, trainer, recipe, dataset, shots, seed, self.output, self.asked, on_own_images=is_own)
         if targets is None:
             return [run]
         if self.protocol is BASE2NEW:

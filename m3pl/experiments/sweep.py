@@ -129,5 +129,11 @@ def run_as_jobs(chains: Sequence[Chain], cluster: str, settings: dict[str, Any],
     return failures
 
 
+def refuse_failures(failures: Failures) -> None:
+    if failures:
+        lines = "".join(f"\n  {folder}: {cause}" for folder, cause in failures.items())
+        raise InputError(f"{len(failures)} runs failed. The same command tries them again.{lines}")
+
+
 def _unfinished(chain: Chain, cause: str) -> Failures:
     return {run.folder: cause for run in chain if not run.has_result}

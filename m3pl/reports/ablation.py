@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import TypeVar
 
 from m3pl.config.protocols import ABLATION, CROSS_DATASET
 from m3pl.data.dataset import DATASETS
 from m3pl.experiments.ablation import Variant, variants
-from m3pl.reports.records import Record
+from m3pl.reports.records import COSTS, Record
 from m3pl.reports.tables import AVERAGE, RHO, Row, Table, chosen_seeds, protocol_tables
 
 COLUMNS = ("Source", "Targets' average", RHO)
+T = TypeVar("T")
 
 
 def all_tables(records: Sequence[Record], seeds: Sequence[int] = ()) -> list[Table]:
@@ -41,10 +43,17 @@ def _table(rows: Sequence[Variant], by_folder: dict[str, list[Record]], seeds: S
             for row in (
                 row for row in whole.rows if row.entry.trainer == variant.trainer and whole.protocol is CROSS_DATASET
             ):
-                cells = zip(COLUMNS, (whole.columns[0], AVERAGE, RHO), strict=True)
+                names = dict(zip((whole.columns[0], AVERAGE, RHO, *COSTS), (*COLUMNS, *COSTS), strict=True))
                 entry = replace(row.entry, label=row.entry.label.replace(variant.trainer, variant.label, 1))
-                table.rows.append(
-                    Row(variant.preset, entry, {new: row.cells[old] for new, old in cells if old in row.cells})
+                cells, by_seed, runs = (
+                    _renamed(row.cells, names),
+                    _renamed(row.seeds, names),
+                    _renamed(row.runs, names),
                 )
+                table.rows.append(Row(variant.preset, entry, cells, seeds=by_seed, runs=runs))
     table.notes = list(dict.fromkeys(table.notes))
     return table
+
+
+def _renamed(by_column: dict[str, T], names: dict[str, str]) -> dict[str, T]:
+    return {new: by_column[old] for old, new in names.items() if old in by_column}

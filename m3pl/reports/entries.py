@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from m3pl.config.defaults import Flat
+from m3pl.config.defaults import ADAPT, ADAPTING, Flat
 from m3pl.config.parsing import read_yaml
 from m3pl.config.protocols import FEW_SHOT, Protocol
 from m3pl.config.settings import defaults_of
@@ -23,7 +23,7 @@ from m3pl.support.logs import listing
 
 # A seed has collapsed if it is hardly better than guessing, or has less than this share of the best seed's accuracy.
 COLLAPSED_TIMES_CHANCE, COLLAPSED_SHARE_OF_BEST = 1.2, 0.5
-TESTED_ON = "tested on"
+TESTED_ON, NOT_ADAPTED = "tested on", "none"
 _TABLE_WIDE = ("backbone", "shots", "split", TESTED_ON)  # named in every row, once two rows differ in them
 
 
@@ -36,6 +36,7 @@ class Figure:
     mean: float
     std: float | None = None  # over seeds, dividing by n, as the lineage does
     n: int | None = None
+    source: str = ""  # of a published one
 
     @classmethod
     def of(cls, values: Sequence[float]) -> Figure:
@@ -73,11 +74,15 @@ class Entry:
         kind = METHODS.all().get(self.trainer)
         return kind is None or not kind.method.tied_to_classes(kind.method.defaults)
 
-    def shares_test_with(self, other: Entry) -> bool:
+    def shares_images_with(self, other: Entry) -> bool:
         tests = [(scope, values) for scope, values in self.facts.items() if scope[0] == TEST]
         if any(_differences(values, other.facts.get(scope, {})) for scope, values in tests):
             return False
-        return not {"backbone", "weights", "split", TESTED_ON} & _differences(self.traits, other.traits).keys()
+        return not {"split", TESTED_ON} & _differences(self.traits, other.traits).keys()
+
+    def shares_test_with(self, other: Entry) -> bool:
+        has_other_backbone = {"backbone", "weights"} & _differences(self.traits, other.traits).keys()
+        return self.shares_images_with(other) and not has_other_backbone
 
     def runs(self, dataset: str, kinds: Sequence[str], shots: int | None = None) -> list[Record]:
         return [
@@ -135,9 +140,11 @@ def _facts(record: Record, protocol: Protocol, published: Recipe | None) -> Fact
         "source": record.source if record.kind == "transfer" and record.learns else "",
         "split": record.split if record.accuracy is not None else "",
         TESTED_ON: "" if record.accuracy is None else sample_name(record.test_shots),
+        ADAPT: "" if record.accuracy is None else record.adaptation or NOT_ADAPTED,
     } | record.traits
     if not record.learns:
-        settings = {key: value for key, value in settings.items() if key.startswith(("INPUT.", "DATASET.", "TRAINER."))}
+        read = "INPUT.", "DATASET.", "TRAINER.", *ADAPTING
+        settings = {key: value for key, value in settings.items() if key.startswith(read)}
         traits["trained on"] = ""
     trained_on = record.source if record.kind == "transfer" else record.dataset
     is_drawn = record.split == "val" and not record.test_shots
@@ -170,18 +177,19 @@ def distinct(runs: Sequence[Record]) -> list[Record]:
     return list({run.trial or id(run): run for run in reversed(runs)}.values())[::-1]
 
 
-def by_seed(runs: Sequence[Record], expected: Sequence[int], where: str, notes: list[str]) -> dict[int | None, float]:
-    """Each finished seed's accuracy, once. Whatever is amiss goes into ``notes``."""
+def by_seed(runs: Sequence[Record], expected: Sequence[int], where: str, notes: list[str]) -> dict[int | None, Record]:
+    """Each finished seed's run, once. Whatever is amiss goes into ``notes``."""
     finished: dict[int | None, float] = {}
+    kept: dict[int | None, Record] = {}
 
     def note(run: Record, text: str) -> None:
         notes.append(f"{where}: {'the run' if run.seed is None else f'seed {run.seed}'} {text}")
 
     for run in distinct(runs):
-        if (
-            run.accuracy is not None
-            and abs((first := finished.setdefault(run.seed, run.accuracy)) - run.accuracy) > 0.05
-        ):
+        if run.accuracy is None:
+            continue
+        kept.setdefault(run.seed, run)
+        if abs((first := finished.setdefault(run.seed, run.accuracy)) - run.accuracy) > 0.05:
             note(run, f"ran twice; {first:.2f} is used, and {run.accuracy:.2f} in {run.folder} is not.")
     for run in runs:
         floor = max(COLLAPSED_TIMES_CHANCE * run.chance, COLLAPSED_SHARE_OF_BEST * max(finished.values(), default=0))
@@ -198,7 +206,7 @@ def by_seed(runs: Sequence[Record], expected: Sequence[int], where: str, notes: 
     present = {run.seed for run in runs}
     if (missing := [seed for seed in expected if seed not in present]) and (not runs or runs[0].learns):
         notes.append(f"{where}: seed{'s' * (len(missing) > 1)} {listing(missing, 10)} missing.")
-    return finished
+    return kept
 
 
 def _published(record: Record, protocol: Protocol) -> Recipe | None:
@@ -230,7 +238,9 @@ def _label(entries: Sequence[Entry]) -> None:
         own, recipe = marks[id(entry)], entry.traits.get("recipe", "published")
         if recipe != "published" and (entry.trainer in METHODS.all() or entry.traits.get("code") == "m3pl"):
             own["recipe"] = recipe
-        words = [f"{key} {value}" for key, value in own.items() if not key.endswith("_OVERLAP")]
+        words = [f"{key} {value}" for key, value in own.items() if not key.endswith(("_OVERLAP", ADAPT))]
+        if (adaptation := entry.traits.get(ADAPT, NOT_ADAPTED)) != NOT_ADAPTED:
+            words.append(adaptation)
         if any(record.trained_on for record in entry.records):
             words.append("tested on training images")
         if any(record.transductive for record in entry.records):

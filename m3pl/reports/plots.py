@@ -7,6 +7,7 @@ import math
 
 from m3pl.config.protocols import ABLATION, FEW_SHOT
 from m3pl.reports.entries import Figure
+from m3pl.reports.records import COSTS
 from m3pl.reports.tables import AVERAGE, RHO, Row, Table
 from m3pl.support.logs import printable
 
@@ -20,6 +21,8 @@ def plot_svg(table: Table) -> str:
     block = "" if table.protocol is ABLATION else table.rows[0].block
     rows = [row for row in table.rows if block in ("", row.block)]
 
+    accuracies = [name for name in table.columns if name not in (RHO, *COSTS)]
+
     def series(pairs: list[tuple[Row, str]]) -> tuple[list[float], list[float]]:
         cells = [row.cells.get(column) for row, column in pairs]
         figures = [cell if isinstance(cell, Figure) else Figure(math.nan) for cell in cells]
@@ -32,9 +35,9 @@ def plot_svg(table: Table) -> str:
         axis = canvas.subplots()
         if table.protocol is FEW_SHOT:
             for index, row in enumerate(rows):
-                means, stds = series([(row, column) for column in table.columns])
+                means, stds = series([(row, column) for column in accuracies])
                 axis.errorbar(
-                    table.columns,
+                    accuracies,
                     means,
                     stds,
                     marker=MARKERS[index % len(MARKERS)],
@@ -43,11 +46,7 @@ def plot_svg(table: Table) -> str:
                 )
             axis.set_ylabel("Accuracy, %")
         else:
-            columns = (
-                [table.columns[0], AVERAGE]
-                if AVERAGE in table.columns
-                else [name for name in table.columns if name != RHO][:3]
-            )
+            columns = [table.columns[0], AVERAGE] if AVERAGE in table.columns else accuracies[:3]
             for index, column in enumerate(columns):
                 means, stds = series([(row, column) for row in rows])
                 places = [place + 0.2 * (index - (len(columns) - 1) / 2) for place in range(len(rows))]

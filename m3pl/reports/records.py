@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from clip_patch.errors import InputError
-from m3pl.config.defaults import OF_THE_EVALUATION, TEACHER, TEST_SHOTS, UNLABELLED, Flat
+from m3pl.config.defaults import ADAPT, OF_THE_EVALUATION, TEACHER, TEST_SHOTS, UNLABELLED, Flat
 from m3pl.config.protocols import GROUP_ROBUSTNESS, PROTOCOLS
 from m3pl.data.load import OWN_IMAGES
 from m3pl.methods.registry import METHODS, migrated
@@ -21,8 +21,10 @@ GROUP_COLUMNS = {
     "Weighted average": "weighted_accuracy",
     "Gap": "group_gap",
 }
+TIME_AN_IMAGE = "ms an image"
+COSTS = ("Training, s", "Memory, MB", "Learnt values", TIME_AN_IMAGE)
 # A table has a column, a block or a trait of its own for each of these.
-_OF_THE_PLACE = {"DATASET.NAME", "DATASET.NUM_SHOTS", "DATASET.SUBSAMPLE_CLASSES", "TEST.SPLIT", TEST_SHOTS}
+_OF_THE_PLACE = {"DATASET.NAME", "DATASET.NUM_SHOTS", "DATASET.SUBSAMPLE_CLASSES", "TEST.SPLIT", TEST_SHOTS, ADAPT}
 # Format 1 knows an input only by its name.
 _FORMAT_1_INPUTS = (
     "DATASET.PATH", "DATASET.CLASSNAMES", "DATASET.SHOTS_FILE", "MODEL.INIT_WEIGHTS", UNLABELLED, f"{TEACHER}_SHA256",
@@ -48,10 +50,12 @@ class Record:
     total: int = 0
     transductive: bool = False
     adapted: bool = False  # to the target, without its labels
+    adaptation: str = ""  # TEST.ADAPT
     left_out: int = 0  # test images that training saw without labels
     trained_on: int = 0  # test images that training saw with labels
     chosen_on: int = 0  # test images that chose an epoch or a setting
     by_group: dict[str, float | None] = field(default_factory=dict)  # by column; None for an empty group
+    costs: dict[str, float] = field(default_factory=dict)  # by column, of those that it recorded
     # Runs share a cell only if these four agree.
     settings: Flat = field(default_factory=dict)
     traits: Flat = field(default_factory=dict)  # what holds for every data set
@@ -100,10 +104,12 @@ def read_record(folder: Path, recipe: str) -> Record:
         total=results["total"],
         transductive=results["transductive"],
         adapted=results.get("adapted", False),
+        adaptation=settings.get(ADAPT, ""),
         left_out=results["left_out"],
         trained_on=results.get("trained_on", 0),
         chosen_on=results.get("chosen_on", 0),
         by_group=by_group,
+        costs=_costs(results),
         settings=table_settings(settings),
         traits=_traits(results, settings),
         origin=_origin(results, settings),
@@ -111,6 +117,12 @@ def read_record(folder: Path, recipe: str) -> Record:
         trial=f"{results['model_sha256']} {tested['sha256']}" if results.get("model_sha256") else "",
         data_sha256=tested.get("data_sha256") or "",
     )
+
+
+def _costs(results: dict[str, Any]) -> dict[str, float]:
+    an_image = results.get("test_seconds") and 1000 * results["test_seconds"] / results["total"]
+    costs = results.get("training_seconds"), results.get("peak_memory_mb"), results.get("learnt_values"), an_image
+    return {column: float(cost) for column, cost in zip(COSTS, costs, strict=True) if cost is not None}
 
 
 def _traits(results: dict[str, Any], settings: Flat) -> Flat:

@@ -8,45 +8,42 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tabulate import tabulate
 
-from m3pl.config.protocols import ABLATION
+from m3pl.reports import grid
 from m3pl.reports.entries import Figure
+from m3pl.reports.latex import latex
 from m3pl.reports.plots import plot_svg
-from m3pl.reports.tables import RHO, Table
+from m3pl.reports.tables import Row, Table
 from m3pl.support.logs import printable
 from m3pl.support.storage import csv_lines
 
-LEGEND = "Accuracy in percent: mean ± standard deviation over n seeds, dividing by n."
-HM_LEGEND = "HM is the harmonic mean of the two means."
-PAPER_LEGEND = "Rows marked 'paper' are the M³PL paper's figures, not ours."
-PAPER, DIFFERENCE = "paper", "ours − paper"
-_LATEX = {
-    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
-    ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "±": r"$\pm$", "ρ": r"$\rho$", "−": "$-$",
-    "³": "$^3$", "–": "--", "\n": " ", **{mark: f"\\{mark}" for mark in "&%$#_{}"},
-}  # fmt: skip
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; margin: 2rem auto; max-width: 76rem; padding: 0 1rem; color: #1f2328 }
 .scroll { overflow-x: auto } svg, img { max-width: 100%; height: auto; display: block; margin: 1rem 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap }
 th, td { padding: .2rem .7rem; text-align: left } th { border-bottom: 2px solid }
-tr.first td { border-top: 1px solid #d0d7de } tr.paper { color: #656d76; font-style: italic }
-li { color: #9a3412 }
+td.figure { text-align: right; padding-right: 0 } td.rest { padding-left: .3rem; font-size: 85%; color: #656d76 }
+tr.first td { border-top: 1px solid #d0d7de } tr.beside, .legend { color: #656d76 }
+tr.beside td.method { padding-left: 1.6rem }
 """
+_PAIRED_COLUMNS = ("baseline", "paired_difference", "standard_error", "low", "high", "paired_seeds")
 
 
 def render(tables: Sequence[Table], notes: Sequence[str], form: str) -> str:
-    return printable(_rendered(tables, notes, form))
-
-
-def _rendered(tables: Sequence[Table], notes: Sequence[str], form: str) -> str:
     if form == "csv":
-        return _csv(tables, notes)
-    if form == "html":
-        body = "\n".join(map(_html, tables)) + _html_notes(notes)
-        return page("m3pl report", body)
-    one, mark, escape = _TEXT_FORMS[form]
-    parts = [one(table) + "".join(f"\n{mark} {escape(note)}" for note in table.notes) for table in tables]
-    return "\n\n".join(part.rstrip() for part in [*parts, *(f"{mark} {escape(note)}" for note in notes)]) + "\n"
+        return printable(_csv(tables, notes))
+    return printable(_FORMS[form](tables, grid.merged([*(note for table in tables for note in table.notes), *notes])))
+
+
+def per_seed(tables: Sequence[Table]) -> str:
+    """CSV, with a row for each seed's figure."""
+    rows = (
+        (table.protocol.name, row.entry.label, row.block, column, "" if seed is None else seed, round(value, 4))
+        for table in tables
+        for row in table.rows
+        for column in table.columns
+        for seed, value in sorted(row.seeds.get(column, {}).items(), key=lambda each: each[0] or 0)
+    )
+    return printable(csv_lines([("protocol", "method", "dataset", "column", "seed", "value"), *rows]))
 
 
 def page(title: str, body: str) -> str:
@@ -58,117 +55,81 @@ def page(title: str, body: str) -> str:
     )
 
 
-def _cell(figure: Figure | str | None, column: str) -> str:
-    if not isinstance(figure, Figure):
-        return figure or "–"
-    text = f"{figure.mean:.0f}" if column == RHO else f"{figure.mean:.2f}"
-    return (
-        text
-        + f" ± {figure.std or 0:.2f}" * (figure.std is not None and figure.n != 1)
-        + f" (n={figure.n})" * bool(figure.n)
-    )
+def _tabulated(table: Table, style: str, escape: Callable[[str], str]) -> str:
+    names = len(table.headings)
+    rows = ([*[line.block, line.method][-names:], *map(str, line.cells)] for line in grid.lines(table))
+    header, *cells = (list(map(escape, row)) for row in [[*table.headings, *table.columns], *rows])
+    return tabulate(cells, header, style, disable_numparse=True)
 
 
-def _grid(table: Table) -> tuple[list[str], list[list[str]]]:
-    """The header and the lines. A published line, and the difference from it, follow ours."""
-    has_blocks = any(row.block for row in table.rows)
-    lines, block = [], None
-    for row in table.rows:
-        own = [[row.entry.label, *(_cell(row.cells.get(column), column) for column in table.columns)]]
-        if row.published:
-            pairs = [(row.cells.get(column), row.published.get(column), column) for column in table.columns]
-            own.append([PAPER, *(_cell(paper, column) for _, paper, column in pairs)])
-            own.append([DIFFERENCE, *(
-                f"{ours.mean - paper.mean:+.{0 if column == RHO else 2}f}"
-                if isinstance(ours, Figure) and paper else "–"
-                for ours, paper, column in pairs
-            )])  # fmt: skip
-        for line in own:
-            lines.append([row.block if row.block != block else ""] * has_blocks + line)
-            block = row.block
-    return ["Preset" if table.protocol is ABLATION else "Data set"] * has_blocks + ["Method", *table.columns], lines
-
-
-def _legend(table: Table) -> str:
-    more = {HM_LEGEND: "HM" in table.columns, PAPER_LEGEND: any(row.published for row in table.rows)}
-    return " ".join([LEGEND, *(text for text, applies in more.items() if applies)])
-
-
-def _terminal(table: Table) -> str:
-    header, lines = _grid(table)
-    return f"{table.title}\n{_legend(table)}\n\n{tabulate(lines, header, disable_numparse=True)}\n"
+def _terminal(tables: Sequence[Table], notes: Sequence[str]) -> str:
+    parts = [f"{table.title}\n{grid.legend(table)}\n\n{_tabulated(table, 'simple', str)}\n" for table in tables]
+    return "\n".join(filter(None, [*parts, "".join(f"! {note}\n" for note in notes)]))
 
 
 def _markdown_text(text: str) -> str:
     return re.sub(r"([\\`*\[\]<>|&$~])|(?<!\w)_|_(?!\w)", r"\\\g<0>", text).replace("\n", " ")
 
 
-def _markdown(table: Table) -> str:
-    header, lines = _grid(table)
-    cells = [list(map(_markdown_text, line)) for line in [header, *lines]]
-    grid = tabulate(cells[1:], cells[0], "github", disable_numparse=True)
-    return f"### {table.title}\n\n{_legend(table)}\n\n{grid}\n"
+def _markdown(tables: Sequence[Table], notes: Sequence[str]) -> str:
+    parts = [
+        f"### {table.title}\n\n{_markdown_text(grid.legend(table))}\n\n{_tabulated(table, 'github', _markdown_text)}\n"
+        for table in tables
+    ]
+    return "\n".join(filter(None, [*parts, "".join(f"- {_markdown_text(note)}\n" for note in notes)]))
 
 
-def _latex_text(text: str) -> str:
-    return "".join(_LATEX.get(letter, letter) for letter in text)
+def _html(tables: Sequence[Table], notes: Sequence[str]) -> str:
+    items = "".join(f"<li>{html.escape(note)}</li>" for note in notes)
+    return page("m3pl report", "\n".join(map(_html_table, tables)) + (items and f"<h2>Notes</h2><ul>{items}</ul>"))
 
 
-def _latex(table: Table) -> str:
-    header, lines = _grid(table)
-    top, *body = (" & ".join(map(_latex_text, line)) + r" \\" for line in [header, *lines])
-    return "\n".join([
-        r"\begin{table}  % needs booktabs", r"\centering",
-        rf"\caption{{{_latex_text(f'{table.title}. {_legend(table)}')}}}",
-        rf"\begin{{tabular}}{{{'l' * len(header)}}}", r"\toprule", top, r"\midrule", *body, r"\bottomrule",
-        r"\end{tabular}", r"\end{table}",
-    ])  # fmt: skip
-
-
-def _html(table: Table) -> str:
-    header, lines = _grid(table)
-    rows = ["<tr>" + "".join(f"<th>{html.escape(title)}</th>" for title in header) + "</tr>"]
-    for line in lines:
-        method = line[header.index("Method")]
-        kind = "paper" if method in (PAPER, DIFFERENCE) else "first" if line[0] else ""
-        rows.append(f'<tr class="{kind}">' + "".join(f"<td>{html.escape(cell)}</td>" for cell in line) + "</tr>")
+def _html_table(table: Table) -> str:
+    titles = [f"<th>{title}</th>" for title in table.headings]
+    titles += [f'<th colspan="2">{html.escape(title)}</th>' for title in table.columns]
+    rows = [f"<tr>{''.join(titles)}</tr>"]
+    for line in grid.lines(table):
+        names = [f"<td>{html.escape(line.block)}</td>", f'<td class="method">{html.escape(line.method)}</td>']
+        cells = names[-len(table.headings) :]
+        for cell in line.cells:
+            figure = f"<strong>{cell.figure}</strong>" if cell.is_best else cell.figure
+            cells.append(f'<td class="figure">{figure}</td><td class="rest">{cell.rest}</td>')
+        kind = "beside" if not line.is_ours else "first" if line.block else ""
+        rows.append(f'<tr class="{kind}">{"".join(cells)}</tr>')
     return (
-        f"<h2>{table.title}</h2><p>{html.escape(_legend(table))}</p>{_html_notes(table.notes)}{plot_svg(table)}"
-        f'<div class="scroll"><table>{"".join(rows)}</table></div>'
+        f'<h2>{table.title}</h2><div class="scroll"><table>{"".join(rows)}</table></div>{plot_svg(table)}'
+        f'<p class="legend">{html.escape(grid.legend(table))}</p>'
     )
 
 
-def _html_notes(notes: Sequence[str]) -> str:
-    return "<ul>" + "".join(f"<li>{html.escape(note)}</li>" for note in notes) + "</ul>" if notes else ""
-
-
 def _csv(tables: Sequence[Table], notes: Sequence[str]) -> str:
-    def lines() -> Iterator[Sequence[object]]:
-        yield "protocol", "method", "dataset", "column", "mean", "std", "n", "published", "difference", "note"
+    paired = _PAIRED_COLUMNS if any(table.baseline for table in tables) else ()
+    titles = "protocol", "method", "dataset", "column", "mean", "std", "n", "published", "difference", "note", *paired
+
+    def lines() -> Iterator[dict[str, object]]:
         for table in tables:
             for row in table.rows:
-                for column in (column for column in table.columns if column in row.cells):
-                    ours, paper = row.cells[column], row.published.get(column)
-                    start = table.protocol.name, row.entry.label, row.block, column
-                    if isinstance(ours, str):
-                        yield *start, *[""] * 5, ours
-                        continue
-                    numbers = (
-                        ours.mean,
-                        ours.std,
-                        ours.n,
-                        paper.mean if paper else None,
-                        ours.mean - paper.mean if paper else None,
-                    )
-                    yield *start, *("" if number is None else round(number, 4) for number in numbers), ""
-            yield from ((table.protocol.name, *[""] * 8, note) for note in table.notes)
-        yield from ((*[""] * 9, note) for note in notes)
+                place = {"protocol": table.protocol.name, "method": row.entry.label, "dataset": row.block}
+                yield from (place | _csv_cell(table, row, name) for name in table.columns if name in row.cells)
+            yield from ({"protocol": table.protocol.name, "note": note} for note in table.notes)
+        yield from ({"note": note} for note in notes)
 
-    return csv_lines(lines())
+    def shown(value: object) -> object:
+        return round(value, 4) if isinstance(value, float) else "" if value is None else value
+
+    return csv_lines([titles, *([shown(line.get(title)) for title in titles] for line in lines())])
 
 
-_TEXT_FORMS: dict[str, tuple[Callable[[Table], str], str, Callable[[str], str]]] = {
-    "text": (_terminal, "!", str),
-    "markdown": (_markdown, "-", _markdown_text),
-    "latex": (_latex, "%", lambda note: " ".join(note.split())),
-}
+def _csv_cell(table: Table, row: Row, column: str) -> dict[str, object]:
+    if not isinstance(ours := row.cells[column], Figure):
+        return {"column": column, "note": ours}
+    line: dict[str, object] = {"column": column, "mean": ours.mean, "std": ours.std, "n": ours.n}
+    if paper := row.published.get(column):
+        line |= {"published": paper.mean, "difference": ours.mean - paper.mean, "note": f"from {paper.source}"}
+    if gain := row.differences.get(column):
+        values = table.baseline, gain.mean, gain.error, gain.low, gain.high, gain.seeds
+        line |= dict(zip(_PAIRED_COLUMNS, values, strict=True))
+    return line
+
+
+_FORMS = {"text": _terminal, "markdown": _markdown, "latex": latex, "html": _html}

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import csv
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
-from m3pl.config.protocols import BASE2NEW, FEW_SHOT, GROUP_ROBUSTNESS, PROTOCOLS, USUAL_SHOTS, Protocol
+from m3pl.config.protocols import ABLATION, BASE2NEW, FEW_SHOT, GROUP_ROBUSTNESS, PROTOCOLS, USUAL_SHOTS, Protocol
 from m3pl.data.dataset import DATASETS
-from m3pl.evaluation.statistics import LEAST_GAIN, harmonic_mean, robustness_ratio, sampling_error
-from m3pl.reports.entries import TESTED_ON, Entry, Figure, by_seed, distinct, group, sample_name
-from m3pl.reports.records import GROUP_COLUMNS, Record
+from m3pl.evaluation.statistics import LEAST_GAIN, Difference, harmonic_mean, robustness_ratio, sampling_error
+from m3pl.reports import published
+from m3pl.reports.entries import TESTED_ON, Entry, Figure, by_seed, group, sample_name
+from m3pl.reports.records import COSTS, GROUP_COLUMNS, TIME_AN_IMAGE, Record
 
 AVERAGE, RHO, UNDEFINED, EMPTY = "Average", "ρ, %", "undefined", "empty"
-PUBLISHED_BACKBONE = "ViT-B/16"
+BASE, NEW, HM = "Base", "New", "HM"
 LARGEST_CHOSEN_SEED = 100_000
-Seeds = dict[int | None, float]
+Seeds, Runs = dict[int | None, float], dict[int | None, Record]
 
 
 @dataclass
@@ -26,6 +25,26 @@ class Row:
     entry: Entry
     cells: dict[str, Figure | str] = field(default_factory=dict)
     published: dict[str, Figure] = field(default_factory=dict)
+    differences: dict[str, Difference] = field(default_factory=dict)  # from the table's baseline
+    seeds: dict[str, Seeds] = field(default_factory=dict)  # the figures behind a cell
+    runs: dict[str, list[Runs]] = field(default_factory=dict)  # behind an accuracy, for each data set
+
+    def put(self, column: str, seeds: Seeds) -> None:
+        self.seeds[column], self.cells[column] = seeds, Figure.of(list(seeds.values()))
+
+    def add_costs(self, runs: Sequence[Record]) -> None:
+        for column in COSTS:
+            if runs and all(column in run.costs for run in runs):
+                self.cells[column] = Figure(statistics.fmean(run.costs[column] for run in runs))
+
+    def add_harmonic_mean(self) -> None:
+        base, new = self.cells.get(BASE), self.cells.get(NEW)
+        if not (isinstance(base, Figure) and isinstance(new, Figure)):
+            return
+        self.cells[HM] = Figure(mean := harmonic_mean(base.mean, new.mean))
+        if BASE in self.seeds and self.seeds[BASE].keys() == self.seeds.get(NEW, {}).keys():
+            each = {seed: harmonic_mean(own, self.seeds[NEW][seed]) for seed, own in self.seeds[BASE].items()}
+            self.seeds[HM], self.cells[HM] = each, replace(Figure.of(list(each.values())), mean=mean)
 
 
 @dataclass
@@ -34,6 +53,16 @@ class Table:
     columns: list[str]
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    baseline: str = ""  # the label of the row that differences are from
+
+    @property
+    def headings(self) -> list[str]:
+        """Of the columns that name a row."""
+        block = "Preset" if self.protocol is ABLATION else "Data set"
+        return [block, "Method"] if any(row.block for row in self.rows) else ["Method"]
+
+    def show_costs(self) -> None:
+        self.columns = [*(name for name in self.columns if name not in COSTS), *COSTS]
 
     @property
     def title(self) -> str:
@@ -43,17 +72,6 @@ class Table:
         if len(samples) == 1 and samples != {sample_name(0)}:
             marks.append(f"tested on {samples.pop()}")
         return f"{self.protocol.title} ({', '.join(marks)})" if marks else self.protocol.title
-
-
-def published_figures() -> dict[tuple[str, str, str, str], Figure]:
-    """The M³PL paper's tables, by protocol, method, data set and split."""
-    with Path(__file__).with_name("published.csv").open(encoding="utf-8") as file:
-        return {
-            (row["protocol"], row["method"], row["dataset"], row["split"]): Figure(
-                float(row["accuracy"]), float(row["std"]) if row["std"] else None
-            )
-            for row in csv.DictReader(file)
-        }
 
 
 def protocol_tables(records: Sequence[Record], seeds: Sequence[int] = ()) -> list[Table]:
@@ -99,8 +117,7 @@ class _Builder:
     def __init__(self, protocol: Protocol, records: Sequence[Record], seeds: Sequence[int]) -> None:
         self.protocol, self.records, self.entries = protocol, records, group(records, protocol)
         self.seeds = seeds or chosen_seeds(records)
-        self.published = published_figures()
-        in_paper = list(dict.fromkeys(key[2] for key in self.published))
+        in_paper = list(dict.fromkeys(key[2] for key in published.published_figures()))
         names = {record.dataset for record in records}
         self.datasets = [name for name in in_paper if name in names] + sorted(names - set(in_paper))
         self.notes: list[str] = []
@@ -108,7 +125,7 @@ class _Builder:
     def base2new(self) -> Table:
         averages, rows = [], []
         for entry in self.entries:
-            columns = {"Base": "base", "New": "new"} if entry.transfers else {"Base": "base"}
+            columns = {BASE: "base", NEW: "new"} if entry.transfers else {BASE: "base"}
             found = {
                 column: [self._seeds(entry, name, [kind], kind) for name in self.datasets]
                 for column, kind in columns.items()
@@ -116,19 +133,18 @@ class _Builder:
             for index, name in enumerate(self.datasets):
                 rows.append(self._row(name, entry, {column: [each[index]] for column, each in found.items()}))
             averages.append(self._row(AVERAGE, entry, found))
-        self._add_ratios(averages, "Base", "New")
+        self._add_ratios(averages, BASE, NEW)
         for row in averages + rows:
-            base, new = row.cells.get("Base"), row.cells.get("New")
-            if isinstance(base, Figure) and isinstance(new, Figure):
-                row.cells["HM"] = Figure(harmonic_mean(base.mean, new.mean))
-            splits = {"Base": "base", "New": "new", "HM": "hm", RHO: "rho_percent"}
-            self._add_published(row, {column: (row.block, split) for column, split in splits.items()}, self.datasets)
+            row.add_harmonic_mean()
+            splits = {BASE: "base", NEW: "new", HM: "hm", RHO: "rho_percent"}
+            keys = {column: (row.block, split) for column, split in splits.items()}
+            row.published = published.beside(row.entry, self.protocol, keys, self.datasets)
         rows.sort(key=lambda row: self.datasets.index(row.block))
         if len(self.datasets) == 1:  # the average is that data set
             for row, average in zip(rows, averages, strict=True):
                 row.cells = average.cells
             averages = []
-        return self._table(["Base", "New", "HM", RHO], averages + rows)
+        return self._table([BASE, NEW, HM, RHO], averages + rows)
 
     def transfer(self, source: str) -> Table:
         targets, rows = [name for name in self.datasets if name != source], []
@@ -138,7 +154,8 @@ class _Builder:
             found[AVERAGE] = [each[0] for each in found.values()]
             rows.append(row := self._row("", entry, {source_column: [self._seeds(entry, source, ["all"])], **found}))
             keys = {source_column: (source, "source"), RHO: (AVERAGE, "rho_percent")}
-            self._add_published(row, keys | {name: (name, "target") for name in found}, [source, *targets])
+            keys |= {name: (name, "target") for name in found}
+            row.published = published.beside(entry, self.protocol, keys, [source, *targets])
         self._add_ratios(rows, source_column, AVERAGE)
         return self._table([source_column, *targets, AVERAGE, RHO], rows)
 
@@ -153,7 +170,9 @@ class _Builder:
                 column: [self._seeds(entry, name, ["all"], column, shots) for name in self.datasets]
                 for shots, column in columns.items()
             }
-            averages.append(self._row(AVERAGE, entry, found))
+            averages.append(average := self._row(AVERAGE, entry, found))
+            keys = {columns[USUAL_SHOTS]: (AVERAGE, str(USUAL_SHOTS))} if USUAL_SHOTS in columns else {}
+            average.published = published.beside(entry, self.protocol, keys, self.datasets)
             rows += [
                 self._row(name, entry, {column: [each[index]] for column, each in found.items()})
                 for index, name in enumerate(self.datasets)
@@ -165,31 +184,35 @@ class _Builder:
         columns = list(dict.fromkeys([*GROUP_COLUMNS, *(name for run in self.records for name in run.by_group)]))
         rows = []
         for entry in self.entries:
-            self._seeds(entry, dataset, ["groups"])
-            runs = {run.seed: run for run in reversed(distinct(entry.records)) if run.accuracy is not None}.values()
+            runs = self._seeds(entry, dataset, ["groups"])
             rows.append(row := Row(dataset, entry))
+            row.add_costs(list(runs.values()))
             for column in columns if runs else ():
-                values = [value for run in runs if (value := run.by_group.get(column)) is not None]
-                row.cells[column] = Figure.of(values) if values else UNDEFINED if column in GROUP_COLUMNS else EMPTY
+                row.cells[column] = UNDEFINED if column in GROUP_COLUMNS else EMPTY
+                if seeds := {seed: own for seed, run in runs.items() if (own := run.by_group.get(column)) is not None}:
+                    row.put(column, seeds)
         return self._table(columns, rows)
 
     def _seeds(
         self, entry: Entry, dataset: str, kinds: Sequence[str], part: str = "", shots: int | None = None
-    ) -> Seeds:
+    ) -> Runs:
         where = ", ".join(filter(None, (entry.label, dataset, part)))
         return by_seed(entry.runs(dataset, kinds, shots), self.seeds, where, self.notes)
 
-    def _row(self, block: str, entry: Entry, columns: dict[str, list[Seeds]]) -> Row:
+    def _row(self, block: str, entry: Entry, columns: dict[str, list[Runs]]) -> Row:
         """Each cell is the mean over one or more data sets, and stays empty if one of them has no result."""
         row = Row(block, entry)
         for column, datasets in columns.items():
-            if datasets and all(datasets):
-                if all(seeds.keys() == datasets[0].keys() for seeds in datasets):
-                    row.cells[column] = Figure.of(
-                        [statistics.fmean(seeds[seed] for seeds in datasets) for seed in datasets[0]]
-                    )
-                else:
-                    row.cells[column] = Figure(statistics.fmean(statistics.fmean(seeds.values()) for seeds in datasets))
+            if not (datasets and all(datasets)):
+                continue
+            row.runs[column] = datasets
+            each = [{seed: run.accuracy or 0.0 for seed, run in runs.items()} for runs in datasets]
+            if all(own.keys() == each[0].keys() for own in each):
+                row.put(column, {seed: statistics.fmean(own[seed] for own in each) for seed in each[0]})
+            else:
+                row.cells[column] = Figure(statistics.fmean(statistics.fmean(own.values()) for own in each))
+        if row.runs:
+            row.add_costs([run for runs in next(iter(row.runs.values())) for run in runs.values()])
         return row
 
     def _add_ratios(self, rows: Sequence[Row], in_distribution: str, shifted: str) -> None:
@@ -199,7 +222,7 @@ class _Builder:
             ]
 
         complete = [row for row in rows if len(means(row)) == 2]
-        zero_shot = [row for row in complete if not row.entry.records[0].learns]
+        zero_shot = [row for row in complete if not (row.entry.records[0].learns or row.entry.records[0].adaptation)]
         for row in (row for row in complete if row.entry.records[0].learns):
             baselines = (other for other in zero_shot if row.entry.shares_test_with(other.entry))
             if (baseline := next(baselines, None)) is None:
@@ -212,25 +235,6 @@ class _Builder:
                     f"{row.entry.label}: ρ is undefined, as the in-distribution gain is under {LEAST_GAIN} points."
                 )
 
-    def _add_published(self, row: Row, keys: dict[str, tuple[str, str]], datasets: Sequence[str]) -> None:
-        """Only where the paper measured the same thing; an average, only over the same data sets."""
-        like_the_paper = {
-            "backbone": PUBLISHED_BACKBONE,
-            "shots": USUAL_SHOTS,
-            "split": "test",
-            TESTED_ON: sample_name(0),
-        }
-        if any(row.entry.traits.get(key, value) != value for key, value in like_the_paper.items()):
-            return
-        figures, protocol = self.published, self.protocol.name
-        same_datasets = {key[2] for key in figures if key[0] == protocol} == {*datasets, AVERAGE.lower()}
-        for column, (dataset, split) in keys.items():
-            figure = figures.get(
-                (protocol, row.entry.trainer, dataset.lower() if dataset == AVERAGE else dataset, split)
-            )
-            if figure is not None and (dataset != AVERAGE or same_datasets):
-                row.published[column] = figure
-
     def _table(self, columns: list[str], rows: list[Row]) -> Table:
         for count in sorted({record.test_shots for record in self.records} - {0}):
             sampled = [run for run in self.records if run.test_shots == count and run.accuracy is not None]
@@ -240,6 +244,8 @@ class _Builder:
                 f"{max(errors):.1f} points from that sample, which all seeds share. They are not comparable with "
                 "published figures."
             )
+        if any(record.adaptation for record in self.records):  # it is paid for at each prediction
+            columns = [*columns, TIME_AN_IMAGE]
         return Table(self.protocol, columns, rows, list(dict.fromkeys(self.notes)))
 
 

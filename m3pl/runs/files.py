@@ -5,4 +5,5 @@ SHOTS_FILE, SPLIT_FILE, PREDICTIONS_FILE = "shots.json", "split.csv", "predictio
 HISTORY_FILE = "history.json"
 CONFUSION_FILE, TENSORBOARD_FOLDER, LOCK_FILE = "cmat.pt", "tensorboard", ".lock"
 RESULTS_FORMAT_VERSION = 2
+SEARCH_FILE, SEARCH_FORMAT_VERSION = "search.json", 1
 MODEL_FILE, CARD_FILE, REPORT_FILE = "model.safetensors", "README.md", "report.json"  # of `m3pl fit`

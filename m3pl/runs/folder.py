@@ -13,7 +13,17 @@ from filelock import FileLock, Timeout
 from yacs.config import CfgNode
 
 from clip_patch.errors import InputError
-from m3pl.config.defaults import CORE, INCIDENTAL, OF_THE_EVALUATION, SOURCES, TRAINER, Flat, flatten, to_node
+from m3pl.config.defaults import (
+    CORE,
+    HOLD_OUT_VAL,
+    INCIDENTAL,
+    OF_THE_EVALUATION,
+    SOURCES,
+    TRAINER,
+    Flat,
+    flatten,
+    to_node,
+)
 from m3pl.config.parsing import load_yaml
 from m3pl.data.dataset import PARTS, Splits
 from m3pl.data.sampling import shots_of
@@ -101,7 +111,8 @@ def _changed_settings(before: Flat, now: Flat, *, by_content: bool) -> list[str]
         is_path = isinstance(value, str) and os.path.isabs(value)
         return (by_content or os.path.basename(value)) if is_path else value
 
-    before = {key: CORE[key].default for key in OF_THE_EVALUATION} | migrated(before)  # a release may lack a key
+    # A release may lack a key.
+    before = {key: CORE[key].default for key in (*OF_THE_EVALUATION, HOLD_OUT_VAL)} | migrated(before)
     compared = sorted(before.keys() & now.keys() - INCIDENTAL, key=lambda key: (key != TRAINER, key))
     return [
         f"{key} was {before[key]!r} and is now {now[key]!r}"

@@ -40,6 +40,8 @@ from m3pl.training.plan import RunPlan
 from m3pl.training.progress import Meter, Report
 from m3pl.training.stepper import Stepper
 
+DIVERGED = "The loss became non-finite"
+
 
 class Trainer:
     def __init__(self, plan: RunPlan, callbacks: Sequence[Callback] = ()) -> None:
@@ -117,7 +119,7 @@ class Trainer:
     def run_epoch(self, epoch: int, take_steps: Callable[[], None]) -> None:
         """``take_steps`` calls `step` for each batch."""
         self.method.train()
-        started = time.monotonic()
+        started = self.evaluator.clock()
         try:
             if epoch == 0:
                 self._fit()
@@ -129,7 +131,7 @@ class Trainer:
                 raise InputError("A rate or a weight is too large for float32. Lower it in the settings.") from None
             raise
         self._stop_if_diverged(epoch)
-        self.seconds += time.monotonic() - started
+        self.seconds += self.evaluator.clock() - started
 
     def step(self, batch: Batch, number: int, steps_per_epoch: int) -> dict[str, Tensor]:
         """Take step ``number`` of the run, from 0. Returns the loss, and its terms if there are several."""
@@ -157,12 +159,12 @@ class Trainer:
             raise InputError(f"The data set has no {part} images. Set TEST.SPLIT test and TEST.FINAL_MODEL last_step.")
         say(f"Evaluate on the *{part}* set")
         predictor = evaluator.combined(evaluator.predictor(self.method), part)
-        started = time.monotonic()
+        started = evaluator.clock()
         if self.cfg.TEST.ADAPT and isinstance(predictor, Predictor) and split is None:
             scores = adapted_scores(evaluator, predictor, part)
         else:
             scores = evaluator.scores(predictor, part, loader)
-        test_seconds = time.monotonic() - started
+        test_seconds = evaluator.clock() - started
         results.print_scores(scores, self.data, self.cfg, part)
         self._tell({f"{part}/accuracy": scores.accuracy()}, min((epoch + 1) * len(self.loader), self.method.step_count))
         if split is not None:
@@ -279,7 +281,7 @@ class Trainer:
         if self.stepper is not None and not self.stepper.is_finite():
             kept = store.latest(store.saved_files(self.checkpoint_folder(), lineage=False))
             raise FloatingPointError(
-                f"The loss became non-finite in epoch {epoch + 1}. "
+                f"{DIVERGED} in epoch {epoch + 1}. "
                 + (f"The last good checkpoint is {kept}. " if kept else "No checkpoint was saved. ")
                 + "Train again in a new folder with a lower OPTIM.LR, or with PREC fp32."
             )

@@ -21,7 +21,7 @@ from m3pl.data.prepare import check
 from m3pl.evaluation.evaluator import Evaluator
 from m3pl.experiments.study import Study
 from m3pl.methods.registry import METHODS
-from m3pl.reports.tables import PUBLISHED_BACKBONE, published_figures
+from m3pl.reports.published import PUBLISHED_BACKBONE, published_figures
 from m3pl.support.devices import choose_dtype
 from m3pl.training.plan import Resources
 from m3pl.verification import authors, contract

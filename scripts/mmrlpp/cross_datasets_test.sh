@@ -1,3 +1,3 @@
 #!/usr/bin/env bash
 # Test the model of cross_datasets_train on another data set, or on a shifted one.
-exec bash "$(dirname "$0")/../run.sh" m3pl.cli.script MMRLpp xd_test "DATASET SEED [CFG] [GPU]" "$@"
+exec bash "$(dirname "$0")/../run.sh" m3pl.cli.script MMRLpp xd_test "DATASET [SEED] [CFG] [GPU]" "$@"

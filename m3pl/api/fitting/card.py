@@ -24,7 +24,7 @@ def model_card(report: Report, classnames: Sequence[str], backbone: str, kept_im
     parts = [
         f"---\n{yaml.safe_dump(tags)}---",
         f"# An image classifier of {len(classnames):,} classes",
-        f"Made with m3pl {VERSION} on the frozen backbone `{backbone}`. The classes: {listing(classnames, MOST_NAMED)}.",
+        f"Made with m3pl {VERSION} on the frozen backbone `{backbone}`. Classes: {listing(classnames, MOST_NAMED)}.",
         f"```python\n{usage}\n```",
         "## Results",
         *report.findings(),

@@ -57,6 +57,7 @@ def select(
     unlabelled: Encoded,
     seconds: float,
     seed: int,
+    skipped: Sequence[str] = (),  # methods that there is no time for
 ) -> Selected:
     generator, classes, several = torch.Generator().manual_seed(seed), workshop.classes, labels.ndim == 2
     rows = folds.sample(labels, generator, folds.MOST_COMPARED)
@@ -87,7 +88,8 @@ def select(
                 raise
 
     report = Report(winner.name, len(images), "mean average precision" if several else "accuracy")
-    notes = _notes(comparison, contenders, labels[rows], classes.names, len(images), len(unlabelled) - len(on_topic))
+    wanted = [*(contender.name for contender in contenders), *skipped]
+    notes = _notes(comparison, wanted, labels[rows], classes.names, len(images), len(unlabelled) - len(on_topic))
     own = workshop.logits(method, sample)
     if choice is None and several:  # on the training images themselves, for lack of others
         decision.scale, decision.bias = scoring.calibrate(own[None], labels[rows])
@@ -153,17 +155,12 @@ def _with_scores(
 
 
 def _notes(
-    comparison: Comparison,
-    contenders: Sequence[Contender],
-    labels: Tensor,
-    names: Sequence[str],
-    images: int,
-    off_topic: int,
+    comparison: Comparison, wanted: Sequence[str], labels: Tensor, names: Sequence[str], images: int, off_topic: int
 ) -> list[str]:
     notes, compared = [], {entry.contender.name for entry in comparison.entries}
     if len(names) == 1 and labels.ndim == 1:
         return [f"With one class, it can only tell '{names[0]}' from unknown."]
-    if (missed := [each.name for each in contenders if each.name not in compared]) and comparison.is_scored.any():
+    if (missed := [name for name in wanted if name not in compared]) and comparison.is_scored.any():
         cause = "after Ctrl-C" if comparison.was_interrupted else "for lack of time (raise the budget)"
         notes.append(f"Not compared, {cause}: {listing(missed, 10)}.")
     if len(labels) < images:
