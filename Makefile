@@ -9,8 +9,9 @@ demo: install
 
 install: .venv/installed
 
-test: lint wheel
-	$(BIN)/pytest -n 2 --dist loadfile
+test: .venv/installed-for-tests
+	$(MAKE) -j 2 --output-sync lint wheel
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

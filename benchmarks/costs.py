@@ -41,7 +41,11 @@ def tuned_images(bench: Bench, views: int, classes: int) -> tuple[Work, Work]:
     work = Workload(bench.clip(), "ZeroshotCLIP", views, class_names(classes))
     predictor = Predictor(work.method, work.classes, Normalise(work.cfg.INPUT).to(bench.device))
     tuner, plain = tpt.PromptTuner(predictor, work.cfg.TEST.TPT), PlainClip(bench.weights(), bench.device)
-    ours = torch.no_grad()(lambda: tuner(predictor.features(work.images)))
+
+    @torch.no_grad()
+    def ours() -> object:
+        return tuner(predictor.features(work.images))
+
     ours()
     start, rates = tuner.start[0], (work.cfg.TEST.TPT.LR, tpt.WEIGHT_DECAY)
     tokens = plain.tokens(work.classes.names, len(start))

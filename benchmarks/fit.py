@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +29,10 @@ from m3pl.methods import Classes
 from m3pl.support.storage import read_json, write_json
 
 Result = dict[str, Any]
-REGRESSIONS = {"Regression": lambda features: features, "Regression, unit length": F.normalize}
+REGRESSIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Regression": lambda features: features,
+    "Regression, unit length": F.normalize,
+}
 
 
 class Task(NamedTuple):

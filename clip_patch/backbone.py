@@ -28,7 +28,7 @@ class Backbone(nn.Module):
             self.text = TextTransformer(store, spec.text, self.tokenizer, dtype, causal=spec.causal)
             if len(self.text.table) < self.tokenizer.size:
                 raise InputError(f"it embeds {len(self.text.table):,} tokens, and its tokenizer has more")
-            self.embed_size = len(self.text.head.linear.weight)
+            self.embed_size = self.text.embed_size
             self.vision = (
                 VisionResNet(store, spec.vision, size, self.embed_size, dtype)
                 if isinstance(spec.vision, ResNetSpec)

@@ -167,7 +167,7 @@ class TrainableBlock(nn.Module, Block):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._fixed = {key: fn(tensor) for key, tensor in self._fixed.items()}
-        return super()._apply(fn, recurse)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def qkv(self, states: Tensor) -> Tensor:
         return self._linear("attn.in_proj_", self.ln_1(states.float()))

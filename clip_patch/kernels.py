@@ -194,7 +194,7 @@ def attend_to_frozen(queries: Tensor, keys_values: Tensor, mask: Tensor | None) 
     if not queries.requires_grad:
         return F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask).transpose(1, 2).flatten(2)
     scores = (queries @ keys.mT).float() * keys.shape[-1] ** -0.5  # the fused kernel would find their gradients too
-    weights = (scores if mask is None else scores + mask).softmax(-1)
+    weights: Tensor = (scores if mask is None else scores + mask).softmax(-1)
     return (weights.to(values.dtype) @ values).transpose(1, 2).flatten(2)
 
 

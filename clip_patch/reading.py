@@ -98,7 +98,8 @@ def patch_attention(tower: VisionTransformer, recording: Recording, shifts: Tens
     """(N, M, rows, columns): the readers' last attention, averaged over heads."""
     _, queries = _read(tower, recording, shifts, None, moves=True)
     queries, keys = queries.float().unflatten(-1, (tower.tower.heads, -1)), recording.keys_values[-1][:, 0].float()
-    weights = (torch.einsum("nmhd,nhld->nmhl", queries, keys) * keys.shape[-1] ** -0.5).softmax(-1).mean(2)
+    scores: Tensor = torch.einsum("nmhd,nhld->nmhl", queries, keys) * keys.shape[-1] ** -0.5
+    weights = scores.softmax(-1).mean(2)
     return weights[..., -(tower.grid**2) :].reshape(*weights.shape[:2], tower.grid, tower.grid)
 
 

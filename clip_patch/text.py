@@ -48,6 +48,7 @@ class TextTransformer(Tower):
         self.context_length = len(self.positions)
         self.longest_row = self.context_length - len(tokenizer.start) - 1  # without the start and end tokens
         weight = store.take("text_projection", spec.width, -1).T
+        self.embed_size = len(weight)
         self.head = Projection(self.final_norm, weight, None if causal else store.take("text_bias", len(weight)))
         self._projection = ("text_projection",) if causal else ("text_projection", "text_bias")
 

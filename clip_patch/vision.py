@@ -40,7 +40,7 @@ class VisionTransformer(Tower):
         super().__init__(store, "visual.transformer", "visual.ln_post", spec, dtype)
         kernels.pack_weights(self.registered)
         filters = store.take("visual.conv1.weight", spec.width, 3, -1, -1)
-        bias = filters.new_zeros(spec.width) if class_token else store.take("visual.conv1.bias", spec.width)
+        bias: Tensor | None = filters.new_zeros(spec.width) if class_token else store.take("visual.conv1.bias", spec.width)
         self.patch, self.embed_patches = filters.shape[-1], FrozenLinear(filters.flatten(1), bias, dtype)
         self.grid = image_size // self.patch
         self.token_count = self.grid**2 + class_token
@@ -167,8 +167,9 @@ class VisionTransformer(Tower):
 
     def _tokens(self, edits: Edits, index: int) -> Tensor | None:
         edit = edits.get(index, NO_EDIT)
-        is_input = index == 0 and edit.tokens is not None and not edit.insert
-        return self.first_norm.forward(edit.tokens) if is_input else edit.tokens
+        if index == 0 and edit.tokens is not None and not edit.insert:
+            return self.first_norm.forward(edit.tokens)
+        return edit.tokens
 
 
 def _joined(own: Tensor, by_pair: Tensor, pair: Tensor | None) -> Tensor:

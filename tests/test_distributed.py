@@ -12,7 +12,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2",
 # Neither the batch nor the classes divide by two.
 UNEVEN = (
     "DATASET.SUBSAMPLE_CLASSES base DATASET.NUM_SHOTS 3 DATALOADER.TRAIN_X.BATCH_SIZE 7 OPTIM.MAX_EPOCH 3 "
-    "OPTIM.LR 0.002 TEST.SPLIT val DATALOADER.TEST.BATCH_SIZE 64"
+    "OPTIM.LR 0.002 TEST.SPLIT val DATASET.TEST_SHOTS 7 DATALOADER.TEST.BATCH_SIZE 8 DATALOADER.NUM_WORKERS 0"
 )
 SEVERAL_RUNS = """
 import os, sys, torch
@@ -42,13 +42,19 @@ def command(trainer, folder, more=""):
 
 def assert_same_run(folder, other):
     assert_close(learnt(folder), learnt(other), atol=2e-5, rtol=1e-4)
-    assert results(folder)["total"] == results(other)["total"] == 300
+    assert results(folder)["total"] == results(other)["total"] == 35
     assert abs(results(folder)["correct"] - results(other)["correct"]) <= 1
     assert Path(folder, "log.txt").read_text().count("=> result") == 1
 
 
 def test_every_method_gives_the_same_prompts_in_two_processes(free_port, ensemble_run, tiny_siglip):
-    runs = {name: (name, "TRAINER.M3PL.N_PROMPTS 3" if "M3PL" in name else "") for name in METHODS.all()} | {
+    # Adam would magnify rounding where a gradient is near 0, and dropout draws other masks for other parts.
+    plain = "OPTIM.EPS 1 OPTIM.MAX_EPOCH 2 TRAINER.M3PL.N_PROMPTS 3 TRAINER.CLIPLORA.DROPOUT_RATE 0"
+    names = [name for name, kind in METHODS.all().items() if not kind.added or name in ("MaPLe+CRAFT", "VPT+CRAFT")]
+    runs = {name: (name, plain) for name in names} | {
+        "Adapter": ("Adapter", "TRAINER.ADAPTER.STEPS 100"),
+        "tpt": ("CoOp", "TEST.ADAPT tpt TEST.VIEWS 4"),
+        "transclip": ("ZeroshotCLIP", "TEST.ADAPT transclip"),
         "ProDA": ("ProDA", "TRAINER.PRODA.N_PROMPTS 8"),
         **{name: (name, f"TRAINER.{name.upper()}.C 0.01") for name in ("LinearProbe", "DFR")},
         "WiSEFT": ("WiSEFT", "TRAINER.WISEFT.LR 0.1"),

@@ -126,7 +126,7 @@ def test_predict_calibrates_on_a_folder(ensemble_run, images):
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        (f"train --trainer IVLP {FASHION} TEST.EARLY_EXIT 2", "several prompt pairs"),
+        (f"train --trainer IVLP {FASHION} TEST.EARLY_EXIT 2", "pairs that each take a pass"),
         (f"train {FASHION} TEST.EARLY_EXIT -1", "at least 0"),
         ("train --data shapes --backbone pocket TEST.WEIGH_PAIRS True", "at least 32"),
         ("predict {run} shapes --early-exit 2", "at least 32"),

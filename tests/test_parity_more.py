@@ -10,18 +10,19 @@ import torch
 from torch.nn import functional as F
 
 import m3pl
+from benchmarks.workloads import Workload
 from clip_patch.backbone import Backbone
 from m3pl.config.layers import Layers
 from m3pl.evaluation.adaptation import transclip, zero
 from m3pl.evaluation.adaptation.tpt import PromptTuner
 from m3pl.evaluation.predictor import Predictor
-from m3pl.methods import Classes, Features
+from m3pl.methods import Classes, Features, Recipe
 from m3pl.methods.registry import METHODS, whole_schema
 from m3pl.runs.lineage_checkpoints import lineage_views
 from m3pl.support.processes import Processes
 from m3pl.training.stepper import Stepper
 from m3pl.verification import authors, tiny_clip
-from m3pl.verification.authors import NAMES
+from m3pl.verification.authors import NAMES, tiny_weights
 from tests.parity.cases import evaluation_images
 from tests.parity.checks import COSINES, FINAL, LOGITS, LOSSES, RATES, close, close_gradients
 
@@ -159,6 +160,15 @@ def test_clip_lora():
     check_final(case, views())
 
 
+def test_clip_loras_recipe_decays_its_weights():
+    """The authors' numbers move too little to show it."""
+    work = Workload(Backbone(tiny_weights()), "CLIPLoRA", 2, NAMES["seen"], recipe=Recipe("vit_b16"))
+    first = work.method.text["0"]["q"].A  # its first gradient is 0, since B starts at 0
+    before = first.detach().clone()
+    work.step()
+    assert (first / before).mean().item() == pytest.approx(1 - 0.01 * 2e-4, abs=2e-7)
+
+
 def test_two_stage():
     case = case_of("2sfs")
     method, cfg = built("TwoStage", adamw(case, case.config["wd"]))
@@ -248,7 +258,7 @@ def test_tip_adapter_f_keeps_the_epoch_that_is_best_on_validation_images():
         method.pair.copy_(torch.tensor([case.config["init_alpha"], case.config["init_beta"]]))
         for _, tensors in epochs:
             method.keys.copy_(tensors["keys"])
-            right.append(method.logits(case["val_features"], text)[0].argmax(1).eq(case["labels"]).sum())
+            right.append(method.logits(case["val_features"][:, None], text)[:, 0].argmax(1).eq(case["labels"]).sum())
         assert kept.equal(epochs[torch.stack(right).argmax()][1]["keys"])
         method.keys.copy_(epochs[case["best_epoch"]][1]["keys"])  # the authors' choice, made on test images
         method.search(text, Features(case["val_features"], case["labels"]))

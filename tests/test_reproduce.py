@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import submitit
 
+from clip_patch.errors import InputError
 from m3pl.cli import script
 from m3pl.cli.process import keep_freed_memory
 from m3pl.cli.train import command_line, parse
@@ -114,7 +115,8 @@ def test_the_imagenet_scripts_run_from_any_folder(tmp_path):
     root = miniatures.imagenet(tmp_path / "my data")
     small = "--backbone pocket OPTIM.MAX_EPOCH 1"
     shell("bash", SCRIPTS / "m3pl/base2new_train.sh", "imagenet 1", small, DATA=str(root))
-    shell("bash", SCRIPTS / "m3pl/base2new_test.sh", "imagenet 1", DATA=str(root), succeeds=False)
+    with pytest.raises(InputError):  # the model is of another backbone
+        script.main(["M3PL", "base2new_test", "DATASET SEED", "imagenet", "1", "--root", str(root)])
     shell("bash", SCRIPTS / "m3pl/base2new_test.sh", "imagenet 1 base2new_imagenet 1", small, DATA=str(root))
     tested = results("output/base2new/test_new/imagenet/shots_16/M3PL/base2new_imagenet/seed1")
     assert (tested["total"], [row["name"] for row in tested["per_class"]]) == (4, ["missile", "missile"])

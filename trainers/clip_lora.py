@@ -30,7 +30,7 @@ class ByShots(Method):
         return int(self.settings.N_ITERS * min(int(labels.bincount().max()), self.settings.MOST_SHOTS))
 
     def batches(self, labels: Tensor, order: Tensor, size: int, generator: torch.Generator) -> Sequence[Tensor]:
-        return order.split(size)
+        return torch.split(order, size)
 
     def rate(self, cfg: CfgNode, step: int, steps_per_epoch: int) -> float:
         return optim.step_cosine(cfg.OPTIM.LR, step, self.step_count, LEAST_RATE)

@@ -72,7 +72,8 @@ class TipAdapter(OnFeatures):
     def logits(self, features: Tensor, prepared: Tensor) -> Tensor:
         alpha, beta = self.pair
         likeness = (beta * (features @ self.keys.T - 1)).exp()
-        return super().logits(features, prepared) + alpha * likeness @ self._values(prepared.shape[1])
+        remembered: Tensor = alpha * likeness @ self._values(prepared.shape[1])
+        return super().logits(features, prepared) + remembered
 
     @torch.no_grad()
     def fit(self, classes: Classes, train: Shots, val: Callable[[], Features] | None) -> None:
@@ -107,7 +108,7 @@ class TipAdapter(OnFeatures):
             [LEAST_SEARCHED + index * (span - LEAST_SEARCHED) / count for index in range(count)]
             for span, count in zip(spans, self.settings.SEARCH_STEP, strict=True)
         )
-        right = {}
+        right: dict[tuple[float, float], Tensor] = {}
         for beta in betas:
             remembered = scale * ((beta * distances).exp() @ values)
             right |= {(alpha, beta): (zero_shot + alpha * remembered).argmax(1).eq(labels).sum() for alpha in alphas}

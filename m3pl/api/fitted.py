@@ -130,7 +130,7 @@ class FittedClassifier(Classifier):
         checkpoint = super().portable()
         config = {key: value for key, value in checkpoint.config.items() if key not in PATHS}
         config[BACKBONE] = without_path(self.cfg.MODEL.BACKBONE.NAME, remember_for=self.clip.digest)
-        described = {"report": asdict(self.report.shareable()), "added": self.added}
+        described: dict[str, Any] = {"report": asdict(self.report.shareable()), "added": self.added}
         described["unknown_threshold"] = None if self.unknown_threshold is None else float(self.unknown_threshold)
         return replace(checkpoint, config=config, decision=dict(self.decision.state_dict()) | described)
 

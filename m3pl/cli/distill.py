@@ -6,8 +6,7 @@ import argparse
 
 from clip_patch.errors import InputError
 from m3pl.api.request import RunRequest
-from m3pl.cli.arguments import class_names
-from m3pl.cli.train import FLAGS
+from m3pl.cli.arguments import FLAGS, class_names
 
 _AS_IN_TRAIN = {
     "--data": "images to distil on, if not the run's own",

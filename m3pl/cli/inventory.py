@@ -19,13 +19,12 @@ def run(arguments: argparse.Namespace) -> None:
     from m3pl.methods.registry import METHODS
     from m3pl.support.installation import CONFIGS
 
-    trainers = [
-        (name, kind.added[0].purpose if kind.added else kind.method.purpose, kind.method.cost())
-        for name, kind in METHODS.all().items()
-    ]
+    kinds = METHODS.all().items()
+    purposes = {name: kind.added[0].purpose if kind.added else kind.method.purpose for name, kind in kinds}
+    trainers = [(name, use, use and f"Cost: {METHODS.get(name).method.cost()}") for name, use in purposes.items()]
     lines = {
         "trainers": [
-            *tabulate(trainers, ["name", "for", "cost"], "plain").splitlines(),
+            *tabulate(trainers, tablefmt="plain").splitlines(),
             *(
                 f"{name}, with {selector.key} {' | '.join(selector.choices)}"
                 for name, selector in METHODS.selectors.items()

@@ -173,7 +173,7 @@ def _from_columns(table: _Columns, named: Mapping[str, str], folder: Path) -> li
         if isinstance(value, dict | bytes) or hasattr(value, "getpixel"):
             return ""
         labels = label_names(value, table.names.get(title, ()))
-        is_list = isinstance(value, list | tuple | set) or getattr(value, "ndim", 0)
+        is_list = isinstance(value, list | tuple | set) or getattr(value, "ndim", 0) > 0
         return cell_text(list(labels or ())) if is_list else "".join(labels or ())
 
     def picture(row: int) -> Any:

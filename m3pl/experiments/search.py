@@ -127,7 +127,8 @@ class Search:
             f"TRAINER.{kind.node}.{name}": list(values) for name, values in kind.method.search_space.items()
         }
         if not space and kind.method.iterative and (rate := layers.flat()[RATE]):
-            space[RATE] = Span(*(float(f"{rate * factor:.3g}") for factor in RATE_FACTORS), is_logarithmic=True)
+            low, high = (float(f"{rate * factor:.3g}") for factor in RATE_FACTORS)
+            space[RATE] = Span(low, high, is_logarithmic=True)
         return {key: each for key, each in space.items() if key not in self.study.asked.overrides}
 
     def _score(self, due: Sequence[tuple[Outcome, Trial]], launch: Callable[[Sequence[Chain]], Failures]) -> None:

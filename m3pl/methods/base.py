@@ -260,7 +260,7 @@ class Method(nn.Module):
     def batches(self, labels: Tensor, order: Tensor, size: int, generator: torch.Generator) -> Sequence[Tensor]:
         """An epoch's rows, from all rows in shuffled ``order``. Every epoch must have as many batches."""
         count = max(1, len(order) // size)  # an incomplete one is dropped, unless it is the only one
-        return order.split(size)[:count]
+        return torch.split(order, size)[:count]
 
     def draw(self, labels: Tensor, generator: torch.Generator) -> Tensor:
         """A step's random choices, made on the CPU from the whole batch's labels. They arrive as `step.drawn`."""

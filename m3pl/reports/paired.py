@@ -62,11 +62,10 @@ def _compare(row: Row, other: Row, answers: Answers) -> list[str]:
             notes.append("it shares no seed with the baseline, and has no difference.")
             continue
         values = [np.array([[_value(each, part, seed) for part in parts] for seed in seeds]) for each in (row, other)]
-        summary = (lambda pair: harmonic_mean(*pair)) if column == HM else (lambda one: float(one[0]))
         slopes = [harmonic_slopes(*each.mean(0)) if column == HM else (1.0,) for each in values]
         by_image = _by_image(row, other, parts, seeds, slopes, answers)
-        by_seed = [summary(own) - summary(theirs) for own, theirs in zip(*values, strict=True)]
-        mean = summary(values[0].mean(0)) - summary(values[1].mean(0))
+        by_seed = [_summary(own) - _summary(theirs) for own, theirs in zip(*values, strict=True)]
+        mean = _summary(values[0].mean(0)) - _summary(values[1].mean(0))
         is_fixed = not any(each.entry.records[0].learns for each in (row, other))
         if len(seeds) == 1 and not by_image:
             row.differences[column] = Difference(mean, 1)
@@ -84,6 +83,11 @@ def _shared_seeds(rows: Sequence[Row], parts: Sequence[str]) -> list[int | None]
     learning = [row for row in rows if row.entry.records[0].learns] or rows[:1]
     first, *others = (row.seeds[part] for row in learning for part in parts)
     return [seed for seed in first if all(seed in each for each in others)]
+
+
+def _summary(parts: NDArray[np.float64]) -> float:
+    """Of one accuracy, itself. Of base and new, their harmonic mean."""
+    return harmonic_mean(*parts) if len(parts) == 2 else float(parts[0])
 
 
 def _value(row: Row, part: str, seed: int | None) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tabulate import tabulate
 
@@ -106,7 +106,7 @@ def _csv(tables: Sequence[Table], notes: Sequence[str]) -> str:
     paired = _PAIRED_COLUMNS if any(table.baseline for table in tables) else ()
     titles = "protocol", "method", "dataset", "column", "mean", "std", "n", "published", "difference", "note", *paired
 
-    def lines() -> Iterator[dict[str, object]]:
+    def lines() -> Iterator[Mapping[str, object]]:
         for table in tables:
             for row in table.rows:
                 place = {"protocol": table.protocol.name, "method": row.entry.label, "dataset": row.block}

@@ -16,7 +16,8 @@ from m3pl.reports.records import COSTS, GROUP_COLUMNS, TIME_AN_IMAGE, Record
 AVERAGE, RHO, UNDEFINED, EMPTY = "Average", "ρ, %", "undefined", "empty"
 BASE, NEW, HM = "Base", "New", "HM"
 LARGEST_CHOSEN_SEED = 100_000
-Seeds, Runs = dict[int | None, float], dict[int | None, Record]
+Seeds = dict[int | None, float]
+Runs = dict[int | None, Record]
 
 
 @dataclass

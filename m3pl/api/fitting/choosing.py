@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from scipy.stats import beta
 from torch import Tensor
 
 from m3pl.api.fitting import folds, scoring
@@ -25,6 +24,8 @@ class Estimate(NamedTuple):
 
 def interval(score: float, count: float) -> Estimate:
     """Jeffreys's, for a share that was measured on ``count`` independent images."""
+    from scipy.stats import beta
+
     tails = (1 - COVERAGE) / 2, (1 + COVERAGE) / 2
     low, high = beta.ppf(tails, score * count + 0.5, (1 - score) * count + 0.5)
     return Estimate(score, min(float(low), score), max(float(high), score))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import torch
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -35,6 +34,8 @@ def sample(labels: Tensor, generator: torch.Generator, most: int) -> Tensor:
 
 def near_duplicates(features: Tensor, labels: Tensor) -> Tensor:
     """(N,): a number for each group of images that are copies or near-copies of one another."""
+    from scipy.sparse.csgraph import connected_components
+
     unit, classes = F.normalize(features, dim=-1), strata(labels)
     distances = 1 - unit @ unit.T
     within = distances[(classes[:, None] == classes).triu(1)]

@@ -5,8 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-from scipy.optimize import minimize_scalar
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -30,6 +28,8 @@ def spread(logits: Tensor, *, several: bool) -> float:
 
 def calibrate(logits: Tensor, labels: Tensor) -> Calibration:
     """``logits`` are (R, N, C), for R repeats. Targets are softened, or a few right answers would give certainty."""
+    from scipy.optimize import minimize_scalar
+
     if labels.ndim == 2:
         return _platt(logits, labels)
     flat, repeated, count = logits.flatten(0, 1), labels.repeat(len(logits)), logits.shape[2]
@@ -46,6 +46,8 @@ def calibrate(logits: Tensor, labels: Tensor) -> Calibration:
 
 def _platt(logits: Tensor, marks: Tensor) -> Calibration:
     """Platt's scaling, for each class."""
+    from sklearn.linear_model import LogisticRegression
+
     fitted = []
     for scores, truth in zip(logits.unbind(2), marks.bool().T, strict=True):
         targets = torch.where(truth, 1 - 1 / (truth.sum() + 2), 1 / ((~truth).sum() + 2)).repeat(len(logits))
