@@ -1,4 +1,4 @@
-"""Small real images for `m3pl.fit`: the pocket model's clothes, and its digits as off-topic ones."""
+"""Small real images for `m3pl.fit`: the pocket model's clothes, and its icons as off-topic ones."""
 
 import shutil
 from functools import cache

@@ -2,9 +2,12 @@
 
 import inspect
 import re
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import m3pl.methods
 from clip_patch.text import TextTransformer
@@ -12,6 +15,7 @@ from clip_patch.tokenizer import Tokenizer
 from clip_patch.vision import VisionTransformer
 from m3pl.methods import Method, Objective, Part, Step
 from tests.helpers import FASHION, REPOSITORY, cli, in_one_process, results
+from tests.photos import in_folders, photos
 
 PAGES = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md"), REPOSITORY / "tests/parity/README.md"]
 
@@ -25,14 +29,40 @@ def commands(page):
     return [line.removeprefix("m3pl ") for line in lines]
 
 
-def test_the_guide_to_own_images(shapes):
+def test_the_guides_to_fitting_and_deploying(monkeypatch, capsys):
+    in_folders("photos", *photos(5))
+    monkeypatch.setattr(m3pl, "fit", partial(m3pl.fit, backbone="pocket", budget=0))
+    Image.open(photos(1, ["sandal"], "test")[0][0]).save("new.jpg")
+    names = {}
+    exec(blocks("own-images.md", "python")[0], names)
+    assert m3pl.load("photos.safetensors").predict("new.jpg")[0][0][0] == "sandal"
+    first, second = commands("own-images.md")
+    assert "(chosen)" in cli(first, "--backbone pocket --budget 0") and "sandal" in cli(second)
+    cli(commands("deploying.md")[0].partition("#")[0])
+    capsys.readouterr()
+    exec(blocks("deploying.md", "python")[0], names)
+    assert capsys.readouterr().out == "sandal\n"
+    np.testing.assert_allclose(names["logits"], m3pl.load("fitted").logits("new.jpg"), atol=1e-2)
+
+
+def test_the_guides_to_search_adaptation_and_logging():
+    said = cli(commands("search.md")[0], "--opts DATASET.TEST_SHOTS 2")
+    assert said.count("Chosen: ") == 2 and "(n=2)" in said
+    assert all(map(cli, commands("adaptation.md")))
+    assert results("runs/joint")["transductive"] and not results("runs/tuned")["transductive"]
+    names = {}
+    exec(blocks("logging.md", "python")[0], names)
+    assert names["losses"].by_step
+
+
+def test_the_guide_to_training_on_own_images(shapes):
     shapes.rename("photos")
-    first, *others = commands("own-images.md")
+    first, *others = commands("own-training.md")
     assert "Accuracy: zero-shot" in cli(first, "--backbone pocket TRAINER.M3PL.N_PROMPTS 2")
     assert all(cli(command) for command in others)
     assert results("runs/check")["correct"] == results("runs/photos")["correct"]
     names = {}
-    exec(blocks("own-images.md", "python")[0], names)
+    exec(blocks("own-training.md", "python")[0], names)
     assert names["logits"].shape == (6, 3) and names["features"].shape == (6, 2, 128)
 
 

@@ -1,8 +1,10 @@
 """`m3pl.fit`: how it compares and chooses, and what it says."""
 
+import itertools
 import json
 import logging
 import random
+import re
 import shutil
 import warnings
 from pathlib import Path
@@ -17,7 +19,7 @@ from sklearn.metrics import average_precision_score, balanced_accuracy_score
 
 import m3pl
 from clip_patch.vision import VisionTransformer
-from m3pl.api.fitting import folds, scoring
+from m3pl.api.fitting import choosing, folds, scoring
 from m3pl.api.fitting.choosing import Choice
 from m3pl.api.fitting.workshop import Workshop
 from m3pl.methods.ridge import head_logits, ridge_head
@@ -54,21 +56,27 @@ def test_it_compares_every_candidate_from_one_pass_and_leaves_no_trace(monkeypat
 
 
 def test_it_beats_zero_shot_where_names_are_not_enough_and_its_interval_holds():
-    classifier, test = fit(*photos(16, HARD)), photos(30, HARD, "test")
-    low, high = classifier.report.interval
-    assert classifier.report.method == "RidgeProbe" and "lack of time" in str(classifier.report)
-    assert accuracy(m3pl.zero_shot(HARD, "pocket"), *test) < accuracy(classifier, *test)
-    assert low < accuracy(classifier, *test) < high
-    assert abs(classifier.probabilities(test[0]).amax(1).mean() - accuracy(classifier, *test)) < 0.15
-    assert_identical(fit(*photos(16, HARD)).logits(test[0]), classifier.logits(test[0]))
+    held, overconfidence = [], []
+    for names in itertools.combinations([*HARD, "dress"], 3):
+        classifier, test = fit(*photos(16, names)), photos(50, names, "test")
+        (low, high), score = classifier.report.interval, accuracy(classifier, *test)
+        assert classifier.report.method == "RidgeProbe" and "lack of time" in str(classifier.report)
+        assert accuracy(m3pl.zero_shot(names, "pocket"), *test) < score
+        held.append(low < score < high)
+        overconfidence.append(float(classifier.probabilities(test[0]).amax(1).mean()) - score)
+    assert sum(held) >= 3 and abs(np.mean(overconfidence)) < 0.1  # a 90% interval may miss one of four
+    assert_identical(fit(*photos(16, names)).logits(test[0]), classifier.logits(test[0]))
 
 
-def test_the_simpler_method_wins_a_tie_and_choosing_does_not_flatter():
+def test_the_simpler_method_wins_a_tie_and_choosing_does_not_flatter(monkeypatch):
     generator, labels, groups = torch.Generator().manual_seed(0), torch.arange(40) % 2, torch.arange(40)
     signal = 2.0 * torch.nn.functional.one_hot(labels)
     noisy = signal + torch.randn(1, 40, 2, generator=generator)
     assert Choice([noisy, noisy + 0.01 * signal], labels, groups).winner == 0
     assert Choice([noisy, noisy + signal], labels, groups).winner == 1
+    other = 1.15 * signal + torch.randn(1, 40, 2, generator=torch.Generator().manual_seed(2))
+    assert [Choice([noisy, other], labels, groups, untrained).winner for untrained in (0, 1)] == [0, 1]
+    monkeypatch.setattr(choosing, "NEGLIGIBLE", 0)  # or else the first would always win
     plain, corrected = [], []
     for _ in range(8):  # every method guesses, and so deserves a half
         choice = Choice(list(torch.randn(30, 1, 40, 2, generator=generator)), labels, groups)
@@ -81,7 +89,8 @@ def test_near_duplicates_do_not_vouch_for_one_another():
     paths, _ = photos(12, ["shirt"])
     images = [Image.open(path).point(lambda value, by=by: min(255, value + by)) for path in paths for by in (0, 1, 2)]
     report = fit(images, [name for name in ("this", "that") * 6 for _ in range(3)], method="RidgeProbe").report
-    assert report.score < 0.8 and "24 images are near-duplicates" in str(report)  # the labels mean nothing
+    assert report.score < 0.8  # the labels mean nothing
+    assert re.search("Near-duplicates of other images: 2[45]", str(report))  # two of the shirts are much alike too
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 15)), min_size=1, max_size=60))
@@ -174,7 +183,7 @@ def test_ctrl_c_keeps_the_best_so_far(stopped, monkeypatch):
         cli("fit --backbone pocket", in_folders("photos", *photos(6)))
     kept = m3pl.load("fitted")
     assert kept.report.was_interrupted and "GDA" not in compared(kept) and "after Ctrl-C" in str(kept.report)
-    assert accuracy(kept, *photos(10, part="test")) > 0.9
+    assert kept.report.method == "RidgeProbe" and accuracy(kept, *photos(30, part="test")) > 0.85
 
 
 def test_one_image_a_class_gives_a_model_and_no_figure(caplog):

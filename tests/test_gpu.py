@@ -12,12 +12,18 @@ from tests.helpers import FASHION, cli, learnt, results, train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device, and M3PL_TEST_GPU=1")
 ITERATIVE = [name for name, kind in METHODS.all().items() if kind.method.iterative]
+REPLAYABLE = [name for name in ITERATIVE if vars(METHODS.get(name).method).get("replayable")]
+NO_DROPOUT = {"DROPOUT_RATE": 0.0}  # its masks differ between devices, and in a graph
 RUN = f"{FASHION} --seed 1 --output-dir"
 BASE = "DEVICE cuda DATASET.SUBSAMPLE_CLASSES base TEST.SPLIT val OPTIM.MAX_EPOCH 3"
 
 
 def workload(trainer, device, dtype=torch.float32, backbone="pocket"):
-    return Workload(Backbone(find_weights(backbone), dtype).to(device), trainer, 8, class_names(10))
+    return Workload(Backbone(find_weights(backbone), dtype).to(device), trainer, 8, class_names(10), NO_DROPOUT)
+
+
+def gradient(work):
+    return torch.cat([each.grad.flatten().cpu() for each in work.method.parameters() if each.grad is not None])
 
 
 def test_verify_passes():
@@ -32,7 +38,7 @@ def test_gradients_agree_with_the_cpus(trainer, family, dtype, tiny_siglip):
     for work in (workload(trainer, "cpu", backbone=backbone), workload(trainer, "cuda", dtype, backbone)):
         work.stepper.scaler = torch.amp.GradScaler(enabled=False)
         work.stepper.gradients(work.images, work.labels, 0)
-        found.append(torch.cat([parameter.grad.flatten().cpu() for parameter in work.method.parameters()]))
+        found.append(gradient(work))
     assert torch.cosine_similarity(*found, dim=0) > 0.999
 
 
@@ -49,15 +55,15 @@ def test_a_step_does_not_wait_for_the_device(trainer):
 
 
 @pytest.mark.parametrize("micro_batch", [0, 3])
-@pytest.mark.parametrize("trainer", ITERATIVE)
+@pytest.mark.parametrize("trainer", REPLAYABLE)
 def test_a_replayed_step_follows_new_images_labels_and_draws(trainer, micro_batch):
     clip, found = Backbone(find_weights("pocket")).cuda(), []
     for replays in (False, True):
-        work = Workload(clip, trainer, 8, class_names(30), {"TRAIN.CUDA_GRAPH": replays}, micro_batch)
+        work = Workload(clip, trainer, 8, class_names(30), {"TRAIN.CUDA_GRAPH": replays} | NO_DROPOUT, micro_batch)
         assert work.stepper.replays == replays
         for number in range(3):
             terms = work.stepper.step(work.images.roll(number, -1), work.labels.roll(number), number, 100)
-        found.append((terms, torch.cat([parameter.grad.flatten() for parameter in work.method.parameters()])))
+        found.append((terms, gradient(work)))
     assert_close(found[1][0], found[0][0], atol=1e-3, rtol=1e-4)
     assert (found[1][1] - found[0][1]).norm() < 1e-3 * found[0][1].norm()
 

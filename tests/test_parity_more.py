@@ -323,6 +323,15 @@ def test_tpt(name, part):
         close(tuner(views)[0], expected["logits"], LOGITS)
 
 
+def test_tpt_decays_its_context(monkeypatch):
+    """The authors' numbers move too little to show it."""
+    method, cfg = built("ZeroshotCLIP", {})
+    tuner = PromptTuner(Predictor(method, Classes(NAMES["seen"]), torch.nn.Identity()), cfg.TEST.TPT)
+    monkeypatch.setattr(tuner, "loss", lambda views, context: 0 * context.sum())
+    kept = tuner.tuned(view_features(0, 4)[:, None]).norm() / tuner.start.norm()
+    assert kept.item() == pytest.approx(1 - 0.01 * 5e-3, abs=1e-6)
+
+
 @pytest.mark.parametrize("part", NAMES)
 @pytest.mark.parametrize("name", ["zero", "zero_ensemble"])
 def test_zero(name, part):

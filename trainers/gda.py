@@ -21,7 +21,8 @@ from ._on_features import OnFeatures, on_imagenet, unit
 
 ALPHAS = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 100.0)
 TEXT_WEIGHT = 16  # as so many images, in a new class's mean
-LEAST_VARIANCE = 1e-4  # for one sample a class
+# One sample a class shows no variance. A usual one stands in, so that an alpha that is chosen so suits more samples.
+LEAST_VARIANCE, USUAL_VARIANCE = 1e-6, 0.05
 
 
 def _published(protocol: Protocol, dataset: str, shots: int) -> Recipe:
@@ -31,7 +32,8 @@ def _published(protocol: Protocol, dataset: str, shots: int) -> Recipe:
 
 def shrunk_precision(deviations: Tensor) -> Tensor:
     scatter, (count, size) = deviations.T @ deviations, deviations.shape
-    variance = (scatter.trace() / max(count - 1, 1)).clamp(min=LEAST_VARIANCE)
+    variance = float(scatter.trace()) / max(count - 1, 1)
+    variance = variance if variance > LEAST_VARIANCE else USUAL_VARIANCE
     precision: Tensor = size * torch.linalg.inv(scatter + variance * torch.eye(size))
     return precision
 

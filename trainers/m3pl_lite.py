@@ -56,7 +56,7 @@ class M3PLLite(Method):
         DEPTH_VISION: int = setting(6, least=1, role=Role.VISION_DEPTH)
         LAMBDA: float = setting(0.1, least=0)
         INIT_STD: float = setting(0.1, least=0)
-        STEPS: int = setting(80, least=1)  # where OPTIM.MAX_EPOCH is 0
+        STEPS: int = setting(30, least=1)  # where OPTIM.MAX_EPOCH is 0
         VIEWS: int = setting(1, least=1)  # of each image; the first has no augmentation
         ZERO_SHOT_SHARE: float = setting(0.5, least=0, most=1)
         HEAD_WEIGHT: float = setting(1.0, least=0)

@@ -36,7 +36,7 @@ from m3pl.support.devices import choose_device
 from m3pl.support.logs import listing, warn
 from m3pl.support.storage import write_atomically, write_json
 
-AUTO, DEFAULT_MINUTES = "auto", 1.5
+AUTO, DEFAULT_MINUTES = "auto", 1
 MOST_STEPPED = 200  # images. With more, steps would not end within the default budget on a CPU, so nothing is recorded
 # `m3pl train` reads these. Here they would silently do nothing.
 _NOT_READ = (

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backbone", default="siglip", help="default: siglip")
     parser.add_argument("--method", default="auto", help="a trainer, to fit that one alone; see `m3pl list`")
     parser.add_argument("--unlabelled", metavar="FOLDER", help="more photos, without labels")
-    parser.add_argument("--budget", type=float, metavar="MINUTES", help="for comparing methods (default: 1.5)")
+    parser.add_argument("--budget", type=float, metavar="MINUTES", help="for comparing methods (default: 1)")
     parser.add_argument("--seed", type=int, default=0)
     add_flags(parser, DATA_FLAGS)
     parser.add_argument("--opts", nargs=argparse.REMAINDER, default=[], help="KEY VALUE pairs; they come last")

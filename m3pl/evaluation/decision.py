@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-TEXT_WEIGHT = 1.0  # of the nearest class name, beside the nearest photo; chosen on validation images
+TEXT_WEIGHT = 1.0  # of the nearest class name, beside the nearest photo; 3 did worse on validation images
 LEAST_DEVIATION = 0.02  # of those cosines, which a few photos would put too low
 MOST_TAKEN = 0.05  # of the photos, by a class that is added by name
 NEVER = -1e4  # in standard deviations; finite, so that every runtime takes it

@@ -12,7 +12,8 @@ from torch import Tensor
 from m3pl.api.fitting import folds, scoring
 from m3pl.methods.folds import balancing_weights
 
-TIE = 1.0  # standard errors of the paired difference, within which the simpler method wins
+# The simpler method wins within so many standard errors of the best Brier score, and this much more.
+TIE, NEGLIGIBLE = 1.0, 0.01  # chosen on validation images
 DRAWS, COVERAGE = 200, 0.9
 
 
@@ -32,9 +33,13 @@ def interval(score: float, count: float) -> Estimate:
 
 
 class Choice:
-    """``logits`` holds each method's held-out ones (R, N, C), the simplest method's first."""
+    """``logits`` holds each method's held-out ones (R, N, C), the simplest method's first.
 
-    def __init__(self, logits: Sequence[Tensor], labels: Tensor, groups: Tensor) -> None:
+    The first ``untrained`` get no benefit of the doubt: the others were tried on fewer images than they will have.
+    """
+
+    def __init__(self, logits: Sequence[Tensor], labels: Tensor, groups: Tensor, untrained: int = 0) -> None:
+        self._ties = TIE * (torch.arange(len(logits)) >= untrained)
         several, marks = labels.ndim == 2, scoring.as_marks(labels, logits[0].shape[2])
         self.calibrations = [scoring.calibrate(own, labels) for own in logits]
         each = zip(logits, self.calibrations, strict=True)
@@ -72,7 +77,7 @@ class Choice:
         gaps = self._losses - self._losses[(self._losses @ weights).argmin()]
         means = gaps @ weights
         errors = ((gaps - means[:, None]).square() @ weights / self._count).sqrt()
-        return int((means <= TIE * errors).int().argmax())
+        return int((means <= self._ties * errors + NEGLIGIBLE).int().argmax())
 
 
 def _independent_count(labels: Tensor, weights: Tensor) -> float:

@@ -20,7 +20,7 @@ from m3pl.methods import Method
 from m3pl.methods.registry import MethodKind
 from m3pl.support.logs import listing
 
-UNKNOWN_BELOW = -4.0  # in `Decision.familiarity`; chosen on validation images
+UNKNOWN_BELOW = -3.0  # in `Decision.familiarity`; chosen on validation images
 FEWEST_UNLABELLED = 16
 CERTAIN = 2  # zero-shot and the first learnt method are compared whatever the budget
 
@@ -77,7 +77,8 @@ def select(
         entries = []  # zero-shot is no winner where nothing ran against it
     while True:
         logits = [torch.stack(entry.repeats) for entry in entries]
-        choice = Choice(logits, labels[held], comparison.groups[comparison.is_scored]) if entries else None
+        untrained = sum(not entry.contender.kind.method.learns for entry in entries)
+        choice = Choice(logits, labels[held], comparison.groups[comparison.is_scored], untrained) if entries else None
         winner = entries[choice.winner].contender if choice else Contender(kinds[:CERTAIN][-1])
         try:
             method = winner.fit(workshop, images, labels)
@@ -166,14 +167,12 @@ def _notes(
     if len(labels) < images:
         notes.append(f"The methods were compared on {len(labels):,} of the images.")
     if copies := len(labels) - len(comparison.groups.unique()):
-        notes.append(
-            f"{copies:,} images are near-duplicates of others. Each group stayed in one fold, and counts once."
-        )
+        notes.append(f"Near-duplicates of other images: {copies:,}. Each group stayed in one fold, and counts once.")
     is_held = scoring.as_marks(labels, len(names))[comparison.is_scored].any(0)
     if lone := [name for name, held in zip(names, is_held, strict=True) if not held]:
         notes.append(f"No image could be held out, and so nothing is measured, of: {listing(lone)}.")
     if not compared:
         notes.append("The probabilities are not calibrated.")
     if off_topic:
-        notes.append(f"{off_topic:,} unlabelled images look off-topic, and were not used.")
+        notes.append(f"Unlabelled images that look off-topic, and were not used: {off_topic:,}.")
     return notes
