@@ -76,7 +76,8 @@ def test_the_simpler_method_wins_a_tie_and_choosing_does_not_flatter(monkeypatch
     assert Choice([noisy, noisy + signal], labels, groups).winner == 1
     other = 1.15 * signal + torch.randn(1, 40, 2, generator=torch.Generator().manual_seed(2))
     assert [Choice([noisy, other], labels, groups, untrained).winner for untrained in (0, 1)] == [0, 1]
-    monkeypatch.setattr(choosing, "NEGLIGIBLE", 0)  # or else the first would always win
+    for allowance in ("TIE", "NEGLIGIBLE"):  # with them, the first nearly always wins
+        monkeypatch.setattr(choosing, allowance, 0)
     plain, corrected = [], []
     for _ in range(8):  # every method guesses, and so deserves a half
         choice = Choice(list(torch.randn(30, 1, 40, 2, generator=generator)), labels, groups)
