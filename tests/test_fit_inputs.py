@@ -105,6 +105,8 @@ def labels_in(text):
         'path,tags\na.png,"cat, dog"\nb.png,cat\nc.png,[]\nd.png',
         "path,label\na.png,\"['cat', 'dog']\"\nb.png,['cat']\nc.png,[]\nd.png,",
         "path,label,split\na.png,dog,train\nb.png,cat,train\nc.png,[],train\nd.png,,\na.png,cat,train",
+        "path,cat,dog\na.png,1,1\nb.png,1,0\nc.png,0,0\nd.png,,",
+        "path,cat,dog\na.png,1,1\nb.png,1,\nc.png,,0\nd.png,,",
     ],
 )
 def test_several_labels_and_none_in_a_table(text):
@@ -114,6 +116,11 @@ def test_several_labels_and_none_in_a_table(text):
 def test_a_line_of_zeros_is_unlabelled_unless_images_have_several_labels():
     assert labels_in("path,cat,dog\na.png,1,1\nb.png,0,0") == [("cat", "dog"), ()]
     assert labels_in("path,cat,dog\na.png,1,0\nb.png,0,0") == [("cat",), None]
+
+
+def test_a_column_of_marks_with_gaps_is_not_dropped_in_silence(caplog):
+    assert labels_in("path,cat,dog,checked\na.png,1,0,yes\nb.png,0,1,") == [("cat",), ("dog",)]
+    assert "not taken as classes: checked" in caplog.text
 
 
 def test_a_name_with_a_comma_stays_whole_and_a_doubt_is_said(caplog):

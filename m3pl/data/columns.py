@@ -10,7 +10,7 @@ from typing import NamedTuple
 from clip_patch.errors import InputError, unknown_name
 from m3pl.data.rows import part_named
 from m3pl.data.sheets import Line, Sheet, plain, read_sheets
-from m3pl.support.logs import listing
+from m3pl.support.logs import listing, warn
 
 HEADER_WITHIN_LINES = 20
 NO_COLUMN = "none"
@@ -99,10 +99,23 @@ def table_of(path: str, titles: list[str], lines: list[Line], named: Mapping[str
     if "label" not in columns and len(others) == 1:
         columns["label"] = others[0]
     elif "label" not in columns:
-        one_hot = [index for index in others if all(line.cells[index].lower() in _TRUE + _FALSE for line in lines)]
+        one_hot = _class_columns(path, titles, lines, others)
         if len(one_hot) < 2:
             raise NoHeader(f"{path} has no label column. Name one with --label-column, of: {listing(titles, 20)}")
     return Table(titles, lines, delimiter, columns, one_hot)
+
+
+def _class_columns(path: str, titles: Sequence[str], lines: Sequence[Line], others: Sequence[int]) -> list[int]:
+    """Those that hold 0 and 1. A blank stands for 0 if that is how the table is written."""
+    values = {index: {line.cells[index].lower() for line in lines} - {""} for index in others}
+    marks = [index for index, own in values.items() if own and own <= {*_TRUE, *_FALSE}]
+    labelled = [line for line in lines if any(line.cells[index] for index in marks)]
+    full = [index for index in marks if all(line.cells[index] for line in labelled)]
+    if len(full) < 2:
+        return marks
+    if gappy := [titles[index] for index in marks if index not in full]:
+        warn(f"In {path}, columns with blanks are not taken as classes: {listing(gappy)}. If they are, add 0s.")
+    return full
 
 
 def _find_header(path: Path, named: Mapping[str, str]) -> tuple[Sheet, list[str]]:

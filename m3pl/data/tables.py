@@ -36,7 +36,8 @@ def read_image_table(
 def open_rows(table: Table, source: str) -> list[Row]:
     """A row for each label of each line. A line may have several labels, or none."""
     read = [_row(table, line, f"Line {line.number} of {source}") for line in table.lines]
-    cells = ["" if table.one_hot else line.cells[table.columns["label"]] for line in table.lines]
+    columns = table.one_hot or [table.columns["label"]]
+    cells = ["".join(line.cells[index] for index in columns) for line in table.lines]
     is_listed = [bool(table.one_hot) or _labels(cell) != [cell] for cell in cells]  # then each label is meant whole
     written = (labels for (_, labels), listed in zip(read, is_listed, strict=True) if not listed)
     joiner = _joiner({label for labels in written for label in labels}, source)
@@ -44,7 +45,7 @@ def open_rows(table: Table, source: str) -> list[Row]:
     rows = []
     for (row, labels), cell, listed in zip(read, cells, is_listed, strict=True):
         pieces = [piece.strip() for piece in "".join(labels).split(joiner)] if joiner and not listed else labels
-        shows_none = is_marked or cell == "[]"
+        shows_none = (is_marked and cell) or cell == "[]"
         own = list(filter(None, pieces)) or [NO_LABEL if shows_none else UNLABELLED]
         rows += [row._replace(label=label) for label in own]
     return rows
