@@ -133,3 +133,13 @@ def test_m3pl_lite_with_an_added_class_exports_to_onnx():
     np.testing.assert_allclose(logits, classifier.logits(pixels), atol=1e-3)
     np.testing.assert_allclose(familiarity, classifier.familiarity(pixels), atol=1e-3)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classnames"]) == [*NAMES, "coat"]
+
+
+def test_a_stored_classifier_predicts_as_it_did():
+    """samples/fitted is a ridge probe with an added class, and its outputs on seeded noise. Never rewrite it."""
+    folder = REPOSITORY / "tests/samples/fitted"
+    classifier, stored = m3pl.load(folder / "model.safetensors"), json.loads((folder / "outputs.json").read_text())
+    pixels = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    np.testing.assert_allclose(classifier.logits(pixels), stored["logits"], atol=3e-4)
+    np.testing.assert_allclose(classifier.familiarity(pixels), stored["familiarity"], atol=3e-4)
+    assert (classifier.classnames, classifier.report.images, classifier.unknown_threshold) == ([*NAMES, "coat"], 9, -3)
