@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
@@ -15,6 +14,7 @@ from clip_patch.backbone import Backbone
 from clip_patch.errors import InputError
 from m3pl.methods import Candidate, Classes, Features, Method, Recipes, register, setting
 from m3pl.methods.folds import held_out
+from m3pl.methods.logistic import logistic_head
 from m3pl.support.logs import say
 
 COARSE_EXPONENTS = (6, 4, 2, 0, -2, -4, -6)
@@ -96,17 +96,6 @@ class LinearProbe(Method):
         return search(partial(right, train=shots, held=val()), self.settings.SEARCH_STEPS)
 
     def _regress(self, classes: Classes, train: Features, strength: float) -> None:
-        from sklearn.exceptions import ConvergenceWarning
-        from sklearn.linear_model import LogisticRegression
-
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConvergenceWarning)  # expected at the grid's extremes
-            warnings.filterwarnings(
-                "ignore", "The number of unique classes"
-            )  # it suspects that few shots are no classes
-            model = LogisticRegression(C=strength, max_iter=1000).fit(
-                train.features.cpu(), train.labels.cpu(), self.sample_weights(classes, train).cpu()
-            )
-        # With two classes scikit-learn keeps one row: the second class's logit less the first's.
-        self.weight[-len(model.coef_) :] = torch.from_numpy(model.coef_)
-        self.bias[-len(model.coef_) :] = torch.from_numpy(model.intercept_)
+        head = logistic_head(train.features, train.labels, self.sample_weights(classes, train), len(classes), strength)
+        self.weight.copy_(head[:, :-1])
+        self.bias.copy_(head[:, -1])

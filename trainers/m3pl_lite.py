@@ -37,7 +37,9 @@ from m3pl.methods import (
     setting,
 )
 from m3pl.methods.base import Passes
+from m3pl.methods.folds import balancing_weights
 from m3pl.methods.known import NEW
+from m3pl.methods.logistic import logistic_head
 from m3pl.methods.losses import both_ways
 from m3pl.methods.wording import template_rows
 
@@ -46,6 +48,7 @@ from .m3pl import draw_pairs
 CLASSES_AT_ONCE = 64
 FIRST_ODDS = -2.0  # of a reader's share of a probe's attention, as a logit
 WARMUP_SHARE = 0.1
+LOGISTIC_STRENGTH = 1e4  # on unit features; chosen on validation images
 
 
 @register
@@ -98,11 +101,12 @@ class M3PLLite(Method):
     def frozen_and_own_features(self, images: Tensor, keys: Sequence[Hashable] | None = None) -> tuple[Tensor, Tensor]:
         recording = self._recorded(images, keys)
         pairs, frozen = self._read(recording), F.normalize(recording.features, dim=-1)
-        shared = F.pad(frozen, (0, 1), value=1.0)[:, None].expand(-1, pairs.shape[1], -1)
+        best = ridge.head_logits(frozen, self.head).amax(1, keepdim=True)
+        shared = torch.cat([frozen, torch.ones_like(best), best], dim=1)[:, None].expand(-1, pairs.shape[1], -1)
         return recording.features, torch.cat([pairs, shared], dim=-1)
 
     def image_features(self, images: Tensor) -> Tensor:
-        """(B, M, 2E + 1): a pair's feature, the frozen feature, and 1 for the head's bias."""
+        """(B, M, 2E + 2): a pair's feature, the frozen feature, 1 for the head's bias, and the head's best score."""
         return self.frozen_and_own_features(images)[1]
 
     def attention(self, images: Tensor) -> Tensor:
@@ -118,18 +122,21 @@ class M3PLLite(Method):
         return F.normalize(torch.cat(list(map(again if len(chunks) > 2 else read, chunks)), dim=1), dim=-1)
 
     def prepare(self, classes: Classes) -> Tensor:
-        """(M, C, 2E + 1). The head's score is 0 for a class that it is sure of, and for one that it does not know."""
+        """(M, C, 2E + 2). The head only ranks the trained classes: its favourite gains 0, as a new class does."""
         share, labels = self.settings.ZERO_SHOT_SHARE, self.known.labels(classes.names)
         weight = self.settings.HEAD_WEIGHT / self.clip.logit_scale * (labels != NEW)[:, None]
-        zero_shot = F.pad(self.frozen_text_features(classes.template, classes.names), (0, 1))
-        shared = (share * zero_shot + weight * self.head[labels]).expand(len(self.text), -1, -1)
+        zero_shot = F.pad(self.frozen_text_features(classes.template, classes.names), (0, 2))
+        shared = (share * zero_shot + weight * F.pad(self.head[labels], (0, 1), value=-1.0)).expand(
+            len(self.text), -1, -1
+        )
         return torch.cat([(1 - share) * self.text_features(classes), shared], dim=-1)
 
     @torch.no_grad()
     def fit(self, classes: Classes, train: Shots, val: Callable[[], Features] | None) -> None:
         (features, labels), text = train(), self.frozen_text_features(classes.template, classes.names)
-        self.head = ridge.ridge_head(F.normalize(features, dim=-1), labels, text)
-        self.head[:, -1] -= ridge.SHARPNESS
+        unit = F.normalize(features, dim=-1)
+        logistic = logistic_head(unit, labels, balancing_weights(labels), len(classes), LOGISTIC_STRENGTH)
+        self.head = ridge.ridge_head(unit, labels, text) + logistic
         self.known.remember(classes.names)
 
     def draw(self, labels: Tensor, generator: torch.Generator) -> Tensor:
