@@ -43,7 +43,7 @@ class VisionTransformer(Tower):
         bias: Tensor | None = (
             filters.new_zeros(spec.width) if class_token else store.take("visual.conv1.bias", spec.width)
         )
-        self.patch, self.embed_patches = filters.shape[-1], FrozenLinear(filters.flatten(1), bias, dtype)
+        self.patch, self.embed_patches = filters.shape[-1], FrozenLinear(filters.flatten(1), offset, dtype)
         self.grid = image_size // self.patch
         self.token_count = self.grid**2 + class_token
         self.register_buffer("positions", store.take("visual.positional_embedding", self.token_count, spec.width))
