@@ -40,9 +40,7 @@ class VisionTransformer(Tower):
         super().__init__(store, "visual.transformer", "visual.ln_post", spec, dtype)
         kernels.pack_weights(self.registered)
         filters = store.take("visual.conv1.weight", spec.width, 3, -1, -1)
-        bias: Tensor | None = (
-            filters.new_zeros(spec.width) if class_token else store.take("visual.conv1.bias", spec.width)
-        )
+        offset = filters.new_zeros(spec.width) if class_token else store.take("visual.conv1.bias", spec.width)
         self.patch, self.embed_patches = filters.shape[-1], FrozenLinear(filters.flatten(1), offset, dtype)
         self.grid = image_size // self.patch
         self.token_count = self.grid**2 + class_token
