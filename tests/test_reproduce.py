@@ -46,7 +46,7 @@ def test_a_sweep_goes_past_a_failure_then_resumes_it_and_skips_the_rest(monkeypa
     table = cli(command)
     assert "Resuming after epoch 1" in Path(BASE.format("VPT", 1), "log.txt").read_text()
     assert results(BASE.format("CoOp", 1)) == finished and len(loads) == 1
-    assert "failed" not in table and table.count("(n=1)") == 6
+    assert "failed" not in table and table.count("(n=1)") == 9
 
 
 @pytest.mark.parametrize(
