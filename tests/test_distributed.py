@@ -64,7 +64,8 @@ def test_every_method_gives_the_same_prompts_in_two_processes(free_port, ensembl
         "target": ("M3PL+CRAFT", "DATASET.UNLABELLED pocket_digits TRAINER.M3PL.N_PROMPTS 2"),
         "sampled": (
             "M3PL",
-            "TRAINER.M3PL.PAIRS_PER_IMAGE 1 TEST.EARLY_EXIT 2 TEST.WEIGH_PAIRS True DATASET.NUM_SHOTS 7 OPTIM.MAX_EPOCH 1",
+            "TRAINER.M3PL.PAIRS_PER_IMAGE 1 TEST.EARLY_EXIT 2 TEST.WEIGH_PAIRS True DATASET.NUM_SHOTS 7 "
+            "OPTIM.MAX_EPOCH 1",
         ),
         "distilled": ("IVLP", f"DISTILL.TEACHER {ensemble_run} DATASET.UNLABELLED pocket_digits OPTIM.EPS 1"),
         "siglip": ("M3PL+CRAFT", f"MODEL.BACKBONE.NAME {tiny_siglip} TRAINER.M3PL.N_PROMPTS 2"),
