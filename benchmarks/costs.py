@@ -9,7 +9,7 @@ from benchmarks.bench import Bench, Rows
 from benchmarks.measure import Work, flops, seconds
 from benchmarks.peers import random_siglip
 from benchmarks.reference import PlainClip
-from benchmarks.speed import SUN397
+from benchmarks.speed import NO_GRAPH, SUN397
 from benchmarks.workloads import Workload, class_names
 from clip_patch.backbone import Backbone
 from m3pl.data.transforms import Normalise
@@ -21,7 +21,7 @@ PREDICTED, TPT_CLASSES, TPT_VIEWS = 8, 1000, 64
 
 def lite(bench: Bench) -> Rows:
     yield ["M3PLLite, M=8", "Against", "Time", "FLOPs"]
-    counting, step = bench.for_counting(), SUN397._replace(trainer="M3PLLite", options=(("TRAIN.CUDA_GRAPH", False),))
+    counting, step = bench.for_counting(), SUN397._replace(trainer="M3PLLite", options=(NO_GRAPH,))
     fewer = flops(SUN397.plain(counting)) / flops(step.ours(counting, micro_batch=step.batch))
     yield [
         f"A step at B={step.batch}, C={step.classes}, nothing cached",

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from clip_patch.errors import InputError, unknown_name
 from m3pl.evaluation.statistics import Difference, harmonic_mean, harmonic_slopes, paired_difference
 from m3pl.reports.entries import Figure
-from m3pl.reports.records import Record
-from m3pl.reports.tables import BASE, HM, NEW, Row, Table
+from m3pl.reports.tables import BASE, HM, NEW, Row, Runs, Table
 from m3pl.runs.files import PREDICTIONS_FILE
 from m3pl.support.logs import listing
 
@@ -104,7 +103,7 @@ def _by_image(
 ) -> list[NDArray[np.float64]]:
     """For each test set, what each image adds to the difference, as a mean over the seeds. Empty if one is unknown."""
 
-    def of_seeds(runs: dict[int | None, Record]) -> list[dict[str, bool]]:
+    def of_seeds(runs: Runs) -> list[dict[str, bool]]:
         return [answers(runs.get(seed, next(iter(runs.values()))).folder) for seed in seeds]
 
     sets = []
