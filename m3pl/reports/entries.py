@@ -179,7 +179,6 @@ def distinct(runs: Sequence[Record]) -> list[Record]:
 
 def by_seed(runs: Sequence[Record], expected: Sequence[int], where: str, notes: list[str]) -> dict[int | None, Record]:
     """Each finished seed's run, once. Whatever is amiss goes into ``notes``."""
-    finished: dict[int | None, float] = {}
     kept: dict[int | None, Record] = {}
 
     def note(run: Record, text: str) -> None:
@@ -188,12 +187,13 @@ def by_seed(runs: Sequence[Record], expected: Sequence[int], where: str, notes: 
     for run in distinct(runs):
         if run.accuracy is None:
             continue
-        kept.setdefault(run.seed, run)
-        if abs((first := finished.setdefault(run.seed, run.accuracy)) - run.accuracy) > 0.05:
+        first = kept.setdefault(run.seed, run).accuracy or 0
+        if abs(first - run.accuracy) > 0.05:
             note(run, f"ran twice; {first:.2f} is used, and {run.accuracy:.2f} in {run.folder} is not.")
+    best = max((run.accuracy or 0 for run in kept.values()), default=0)
     for run in runs:
-        floor = max(COLLAPSED_TIMES_CHANCE * run.chance, COLLAPSED_SHARE_OF_BEST * max(finished.values(), default=0))
-        if run.accuracy is None and run.seed not in finished:
+        floor = max(COLLAPSED_TIMES_CHANCE * run.chance, COLLAPSED_SHARE_OF_BEST * best)
+        if run.accuracy is None and run.seed not in kept:
             note(run, f"failed ({run.problem.rstrip('.')}); see {run.folder}")
         elif run.accuracy is not None and run.learns and run.accuracy < floor:
             note(run, f"collapsed to {run.accuracy:.2f}, and is counted.")
