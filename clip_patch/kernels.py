@@ -18,6 +18,7 @@ NARROWEST_FOR_ONEDNN = 512  # below this, calling it costs more than it saves
 USUAL_ROWS = 1568  # of a product's input, as a hint for packing: eight images
 PACKED_BYTES = 4  # for each value of a weight: room for two packed copies in bfloat16, and for one in float32
 _CAPABILITY = torch.backends.cpu.get_cpu_capability()
+_HAS_AMX = torch.cpu._is_amx_tile_supported()
 
 
 def uses_onednn(weight: Tensor) -> bool:
@@ -184,7 +185,15 @@ def standardise(states: Tensor, eps: float) -> Tensor:
 def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
     """(N, L, D) queries over (N, L', D) keys and values; ``mask`` is added to the scores."""
     q, k, v = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in (queries, keys, values))
+    if mask is None and q.requires_grad and trains_with_plain_attention(q.device, q.dtype):
+        q, k, v = (part.contiguous() for part in (q * q.shape[-1] ** -0.5, k, v))
+        return ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2)
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).flatten(2)
+
+
+def trains_with_plain_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    """In bfloat16 on a CPU without AMX, the fused kernel's two passes take nearly thrice the plain products' time."""
+    return device.type == "cpu" and dtype == torch.bfloat16 and not _HAS_AMX
 
 
 def attend_to_frozen(queries: Tensor, keys_values: Tensor, mask: Tensor | None) -> Tensor:

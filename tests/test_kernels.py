@@ -15,6 +15,7 @@ from benchmarks.workloads import Workload
 from clip_patch import kernels
 from clip_patch.backbone import Backbone
 from clip_patch.weights.sources import find_weights
+from m3pl.support.devices import image_bytes
 
 needs_onednn = pytest.mark.skipif(not kernels.onednn_works(torch.float32), reason="this PyTorch has no oneDNN")
 
@@ -83,6 +84,44 @@ def test_tanh_gelu_is_pytorchs(count, scale):
     ours, theirs = kernels.activate(inputs, "gelu_tanh"), F.gelu(inputs.double(), approximate="tanh").float()
     assert_close(ours, theirs, atol=1e-6, rtol=1e-6)
     assert_close(*(torch.autograd.grad(each.sum(), inputs) for each in (ours, theirs)), atol=1e-5, rtol=0)
+
+
+@given(st.integers(1, 40), st.integers(1, 40), st.sampled_from([1, 3]))
+def test_plain_attention_in_bfloat16_is_the_fused_kernels(query_count, key_count, heads):
+    generator = torch.Generator().manual_seed(query_count)
+    *inputs, cotangent = (
+        torch.randn(2, count, 16 * heads, generator=generator).bfloat16()
+        for count in (query_count, key_count, key_count, query_count)
+    )
+
+    def output_and_gradients(dtype):
+        leaves = [each.to(dtype).requires_grad_() for each in inputs]
+        output = kernels.attend(*leaves, heads)
+        parts = output, *torch.autograd.grad(output, leaves, cotangent.to(dtype))
+        return torch.cat([each.flatten().float() for each in parts])
+
+    fused = output_and_gradients(torch.float32)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "_HAS_AMX", False)
+        patch.delattr(F, "scaled_dot_product_attention")
+        plain = output_and_gradients(torch.bfloat16)
+    assert (plain - fused).norm() < 0.01 * fused.norm()
+
+
+def test_an_images_memory_counts_plain_attentions_weights(monkeypatch):
+    clip = Backbone(find_weights("pocket"), torch.bfloat16)
+
+    def counted_and_kept(has_amx):
+        monkeypatch.setattr(kernels, "_HAS_AMX", has_amx)
+        tower, kept = clip.vision.tower, []
+        states = torch.randn(1, clip.vision.token_count, tower.width, dtype=torch.bfloat16, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+            kernels.attend(states, states, states, tower.heads)
+        square = {each.data_ptr(): each.nbytes for each in kept if each.shape[-2:] == 2 * (clip.vision.token_count,)}
+        return image_bytes(clip), tower.layers * sum(square.values())
+
+    (fused, none), (plain, weights) = counted_and_kept(has_amx=True), counted_and_kept(has_amx=False)
+    assert none == 0 and plain - fused == weights > 0
 
 
 def test_the_gpus_whole_benchmark_can_finish(capsys):

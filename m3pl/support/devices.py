@@ -12,7 +12,7 @@ import torch
 
 from clip_patch.backbone import Backbone
 from clip_patch.errors import InputError, first_line
-from clip_patch.kernels import packed_bytes
+from clip_patch.kernels import packed_bytes, trains_with_plain_attention
 from clip_patch.spec import Spec
 from clip_patch.tower import Tower
 from clip_patch.vision import VisionTransformer
@@ -95,7 +95,11 @@ def token_bytes(tower: Tower) -> int:
 
 
 def image_bytes(clip: Backbone) -> int:
-    return token_bytes(clip.vision if isinstance(clip.vision, Tower) else clip.text) * _tokens_per_image(clip)
+    tower, tokens = clip.vision if isinstance(clip.vision, Tower) else clip.text, _tokens_per_image(clip)
+    kept = tokens * token_bytes(tower)
+    if trains_with_plain_attention(clip.device, tower.dtype):  # which keeps each head's weights too
+        kept += tower.tower.layers * tower.tower.heads * tokens**2 * tower.dtype.itemsize
+    return kept
 
 
 def reset_peak_memory(device: torch.device) -> None:
