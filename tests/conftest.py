@@ -11,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from PIL import Image
 from safetensors.torch import save_file
+from sklearn.datasets import load_sample_images
 
 from m3pl.training.stepper import Stepper
 from m3pl.verification.authors import under_lineage_keys
@@ -31,7 +32,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):
-    """No test reads the user's data or caches. Only `real_siglip` reaches a model hub."""
+    """No test reads the user's data or caches. Only `downloaded` reaches a model hub."""
     home = tmp_path_factory.mktemp("home")
     torch.set_num_threads(1)
     os.environ.update(HOME=str(home), M3PL_CACHE=str(home / "cache"), OMP_NUM_THREADS="1")
@@ -55,20 +56,38 @@ def tiny(tmp_path_factory):
     return path
 
 
-@pytest.fixture(scope="session")
-def real_siglip():
-    """The folder of Google's model in the user's own cache. Another process fetches it, since this one is offline."""
-    code = (
-        "from clip_patch.weights.sources import *; from huggingface_hub import hf_hub_download;"
-        "print(find_weights(SIGLIP).origin); hf_hub_download(SIGLIP_REPOSITORY, 'spiece.model')"  # for transformers
-    )
+def downloaded(name, afterwards=""):
+    """A backbone's file in the user's own cache. Another process fetches it, since this one is offline."""
+    code = f"from clip_patch.weights.sources import *; print(find_weights({name!r}).origin); {afterwards}"
     done = subprocess.run(
         [sys.executable, "-c", code], env=USERS_ENVIRONMENT, cwd=REPOSITORY, capture_output=True, text=True
     )
     if "Could not download" in done.stderr:
         pytest.skip(done.stderr.strip().splitlines()[-1])
     assert done.returncode == 0, done.stderr
-    return Path(done.stdout.strip()).parent
+    return Path(done.stdout.strip())
+
+
+@pytest.fixture(scope="session")
+def real_clip():
+    """The file of OpenAI's ViT-B/16."""
+    return downloaded("ViT-B-16:openai")
+
+
+@pytest.fixture(scope="session")
+def real_siglip():
+    """The folder of Google's model."""
+    for_transformers = "import huggingface_hub as hub; hub.hf_hub_download(SIGLIP_REPOSITORY, 'spiece.model')"
+    return downloaded("siglip", for_transformers).parent
+
+
+@pytest.fixture
+def photographs():
+    """scikit-learn's two, as the test images of the folder "photos"."""
+    for name, pixels in zip(("temple", "flower"), load_sample_images().images, strict=True):
+        Path("photos/test", name).mkdir(parents=True)
+        Image.fromarray(pixels).save(f"photos/test/{name}/0.png")
+    return sorted(Path("photos").rglob("*.png"))
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 import clip_patch
+import m3pl
 from clip_patch.backbone import Backbone
 from clip_patch.errors import InputError
 from clip_patch.weights import files
@@ -136,6 +137,19 @@ def test_lineage_names_download_openais_weights_with_quick_gelu(name, tiny, monk
     assert "openai" in asked[0]["hf_hub"]
 
 
+def test_the_default_backbone_equals_open_clips_on_photographs(real_clip, photographs, monkeypatch):
+    monkeypatch.setattr(open_clip, "download_pretrained", lambda _: real_clip)
+    run = train("--trainer ZeroshotCLIP --data photos TRAINER.ZEROSHOTCLIP.PREC fp32")
+    assert results("output")["accuracy"] == 100
+    model, _, prepare = open_clip.create_model_and_transforms("ViT-B-16-quickgelu", str(real_clip))
+    pixels = torch.stack([prepare(Image.open(path)) for path in photographs])
+    tokens = open_clip.tokenize([f"a photo of a {name}." for name in run.classes.names])
+    with torch.no_grad():
+        assert_close(
+            m3pl.load("output").logits(photographs), model.eval().get_logits(pixels, tokens)[0], atol=1e-3, rtol=0
+        )
+
+
 def test_a_failed_download_names_the_file_to_fetch():
     with pytest.raises(InputError, match=r"Could not download.*\.cache/clip/ViT-B-16\.pt.*pocket"):
         find_weights("ViT-B/16")
@@ -200,8 +214,6 @@ def test_vision_prompts_refuse_a_resnet_and_name_what_works(shared_shapes):
 
 
 def test_evaluation_pixels_equal_open_clips(trained):
-    import m3pl
-
     image = Image.effect_mandelbrot((75, 50), (-2, -1, 1, 1), 30).convert("RGB")
     expected = open_clip.image_transform(32, is_train=False)(image)
     assert_close(m3pl.load(trained).preprocess(image)[0], expected, atol=1e-6, rtol=0)

@@ -13,7 +13,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import save_file
-from sklearn.datasets import load_sample_images
 from torch.testing import assert_close
 
 import m3pl
@@ -83,16 +82,13 @@ def test_equals_open_clip(like, more, tiny_siglip):
     assert assert_equals("model", model.encode_image, model.encode_text).spec.preprocessing.squash
 
 
-def test_the_real_model_equals_transformers_on_photographs(real_siglip):
+def test_the_real_model_equals_transformers_on_photographs(real_siglip, photographs):
     from transformers import AutoTokenizer, SiglipImageProcessorPil, SiglipModel
 
-    for name, pixels in zip(("temple", "flower"), load_sample_images().images, strict=True):
-        Path("photos/test", name).mkdir(parents=True)
-        Image.fromarray(pixels).save(f"photos/test/{name}/0.png")
     exact = "TRAINER.ZEROSHOTCLIP.PREC fp32"
     run = train(f"--trainer ZeroshotCLIP --backbone {real_siglip} --data photos", exact)
     assert results("output")["accuracy"] == 100
-    paths, model = sorted(Path("photos").rglob("*.png")), SiglipModel.from_pretrained(real_siglip)
+    paths, model = photographs, SiglipModel.from_pretrained(real_siglip)
     sentences = [f"a photo of a {name}." for name in run.classes.names]
     tokens = AutoTokenizer.from_pretrained(real_siglip)(sentences, padding="max_length", return_tensors="pt")
     pixels = SiglipImageProcessorPil.from_pretrained(real_siglip)(
