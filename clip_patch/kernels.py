@@ -187,7 +187,8 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int, mask: Tens
     q, k, v = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in (queries, keys, values))
     if mask is None and q.requires_grad and trains_with_plain_attention(q.device, q.dtype):
         q, k, v = (part.contiguous() for part in (q * q.shape[-1] ** -0.5, k, v))
-        return ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2)
+        attended: Tensor = (q @ k.mT).softmax(-1) @ v
+        return attended.transpose(1, 2).flatten(2)
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).flatten(2)
 
 
