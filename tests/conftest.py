@@ -38,6 +38,10 @@ def isolated(tmp_path_factory):
     os.environ.update(HOME=str(home), M3PL_CACHE=str(home / "cache"), OMP_NUM_THREADS="1")
     for name in ("DATA", "OUTPUT", "SOURCE"):
         os.environ.pop(name, None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HUB_CACHE", str(home / "hub"))
+        patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(home / "hub"))  # fixed when it was imported
+        yield
 
 
 @pytest.fixture(autouse=True)
