@@ -20,6 +20,7 @@ from clip_patch.blocks import FrozenBlock
 from clip_patch.pooling import pooled_depths
 from clip_patch.text import TextTransformer
 from clip_patch.weights.sources import find_weights
+from m3pl.features import FeatureStore
 from m3pl.features.encoder import frozen_pass
 from m3pl.fitting.choice import Choice
 from m3pl.heads import layer_probe
@@ -75,7 +76,7 @@ def test_the_statistics_are_those_of_the_blocks_patches_and_leave_the_output_alo
         assert_close(found[:, 1], F.normalize(patches[:, central].mean(1)))
 
 
-@given(seed=st.integers(0, 999), shots=st.integers(1, 12), penalty=st.floats(0.01, 1))
+@given(seed=st.integers(0, 999), shots=st.integers(2, 12), penalty=st.floats(0.01, 1))
 def test_the_weights_are_kernel_ridge_regression_on_what_zero_shot_leaves(seed, shots, penalty):
     labels = torch.arange(3).repeat(shots)
     count = len(labels)
@@ -108,6 +109,17 @@ def test_it_trusts_the_block_that_tells_the_classes_apart(seed, useful, limit):
         assert_close(layer_probe.layer_weights(vectors, 2 - labels, torch.zeros(3, 0)), weights.flip(0))
     assert found[0][useful] > 0.6
     assert found[0].sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("right", "output_weight"), [(4, 0.8 + 0.2 / 3), (2, 0.8 / 9 + (1 - 0.8 / 9) / 3), (0, 1 / 3)])
+def test_with_one_image_a_class_the_output_counts_as_far_as_zero_shot_is_right(right, output_weight, monkeypatch):
+    vectors = random_vectors(0, 4)
+    text = torch.cat([vectors[0][:right], vectors[0][right:].roll(1, 0)])
+    designs = []
+    monkeypatch.setattr(layer_probe, "ridge_weights", lambda design, *_: designs.append(design) or torch.zeros(4, 25))
+    layer_probe.layer_weights(vectors, torch.arange(4), text)
+    variances = [float(part.var(0, correction=0).sum()) for part in designs[0].split([6, 9, 9], dim=1)]
+    assert variances == pytest.approx([output_weight, *[(1 - output_weight) / 2] * 2], abs=1e-4)
 
 
 @pytest.mark.parametrize("labels", [[0], [0, 0, 0], [0, 1, 1], [[1, 0], [1, 0], [1, 1]], [[0, 0], [0, 0]]])
@@ -193,11 +205,33 @@ def test_a_shorter_tower_is_chosen_only_where_it_loses_about_a_point():
         guesses = torch.where(torch.arange(200) < mistakes, 1 - labels, labels)
         return F.one_hot(guesses).float()[None]
 
-    def winner(*mistakes, refusals=0):
+    def winner(*mistakes, refusals=0, excluded=()):
         refused = [torch.arange(200) >= 200 - count for count in (0, refusals, 0)]
-        return Choice([logits(count) for count in mistakes], labels, torch.arange(200), refused, shortcuts=2).winner
+        held_out = [logits(count) for count in mistakes]
+        return Choice(held_out, labels, torch.arange(200), refused, shortcuts=2, excluded=excluded).winner
 
     assert [winner(10, 12, 10), winner(10, 14, 11), winner(10, 30, 14), winner(10, 10, 10, refusals=5)] == [1, 2, 0, 2]
+    assert [winner(10, 10, 10, excluded=[1]), winner(10, 10, 10, excluded=[1, 2])] == [2, 0]
+
+
+def test_a_depth_that_only_matches_scenes_is_ruled_out(monkeypatch, shared_backbones):
+    """Each class was photographed in five scenes. Block 1 shows only the scene, and the later blocks the class."""
+    read = FeatureStore.read
+
+    def with_scenes(*arguments, **options):
+        encoded = read(*arguments, **options)
+        for depth, values in encoded.features.pooled().items():
+            shown = torch.arange(len(values)) // (5 if depth == 1 else 25)
+            values.copy_(F.normalize(F.one_hot(shown, values.shape[2])[:, None] + 0.1 * values, dim=2))
+        return encoded
+
+    paths, labels = photos(25)
+    monkeypatch.setattr(FeatureStore, "read", with_scenes)
+    classifier = fit(paths, labels, method="LayerProbe", fast=True)
+    assert classifier.depth == 2
+    assert "blocks were ruled out: 1." in str(classifier.report)
+    monkeypatch.setattr("m3pl.fitting.depths.MAX_FEW_SHOT_LOSS", 1)
+    assert fit(paths, labels, method="LayerProbe", fast=True).depth == 1  # by cross-validation alone
 
 
 def test_fast_reports_each_depth_and_still_refuses_other_images(fast_model):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import torch
@@ -45,7 +45,8 @@ class Choice:
 
     The first ``untrained`` methods win no ties, since the others were tried on fewer images than they will have.
     The last ``shortcuts`` stop the tower early, the earliest first. One is chosen if it loses little against the best
-    of the others. ``refused`` (N,) says for each method which images it would call unknown.
+    of the others, unless its place is ``excluded``. ``refused`` (N,) says for each method which images it would call
+    unknown.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Choice:
         refused: Sequence[Tensor],
         untrained: int = 0,
         shortcuts: int = 0,
+        excluded: Container[int] = (),
     ) -> None:
         multi_label = labels.ndim == 2
         targets = scoring.multi_hot(labels, logits[0].shape[2])
@@ -72,6 +74,7 @@ class Choice:
             brier_scores.append((predicted - targets).square().sum(2).mean(0))
         self._losses = torch.stack(brier_scores)  # (methods, N)
         self._whole_towers = len(logits) - shortcuts
+        self._shortcuts = [place for place in range(self._whole_towers, len(logits)) if place not in excluded]
         self._preferred = torch.arange(self._whole_towers).roll(-untrained)  # the order in which ties are won
         self._groups = groups.unique(return_inverse=True)[1]
         self.weights = 1 / self._groups.bincount()[self._groups]  # a group counts as one image
@@ -110,7 +113,7 @@ class Choice:
 
     def _choose(self, weights: Tensor) -> int:
         whole = self.best_whole_tower(weights)
-        for shortcut in range(self._whole_towers, len(self.scorers)):
+        for shortcut in self._shortcuts:
             score_loss = self.scorers[whole](weights) - self.scorers[shortcut](weights)
             brier_loss = (self._losses[shortcut] - self._losses[whole]) @ self._balanced(weights)
             if score_loss <= SHORTCUT_SCORE_LOSS + ROUNDING and brier_loss <= SHORTCUT_BRIER_LOSS:

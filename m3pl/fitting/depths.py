@@ -1,15 +1,45 @@
-"""What `fit(fast=True)` reports of each depth at which the tower could stop."""
+"""What `fit(fast=True)` measures of each depth at which the tower could stop, besides its cross-validated score."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from clip_patch.backbone import Backbone
+from m3pl.fitting import folds, scoring
 from m3pl.fitting.choice import ScoreInterval
+from m3pl.fitting.comparison import TrainingSet
+from m3pl.fitting.learners import Learner
+
+# These were chosen on validation images.
+FEW_SHOTS = 2
+MAX_FEW_SHOT_LOSS = 0.07
+FEW_SHOT_DRAWS = 5
+
+
+def weak_depths(shortcuts: Sequence[Learner], images: TrainingSet, generator: torch.Generator) -> set[int]:
+    """Return the depths that are far behind the whole tower when both learn from only a few images a class.
+
+    With more images such a depth can catch up in cross-validation by matching scenes, and then fail on new scenes.
+    """
+    few = FEW_SHOTS * len(images.strata.unique())
+    if not shortcuts or len(images.labels) < 2 * few:  # otherwise the folds themselves train on few images
+        return set()
+    learners = [replace(shortcuts[0], stops_after=0), *shortcuts]
+    scores = torch.empty(FEW_SHOT_DRAWS, len(learners))
+    for draw in range(FEW_SHOT_DRAWS):
+        train = images.take(folds.sample(images.strata, generator, few))
+        is_held_out = ~torch.isin(images.groups, train.groups)
+        for place, learner in enumerate(learners):
+            logits = learner.fit(train.features, train.labels).logits(images.features)
+            scorer = scoring.Scorer(logits[None], images.labels, refused=torch.zeros_like(is_held_out))
+            scores[draw, place] = scorer(is_held_out.float())  # NaN if the training images' groups leave no others
+    losses = (scores[:, :1] - scores[:, 1:]).nanmean(0)
+    return {learner.depth for learner, loss in zip(shortcuts, losses, strict=True) if loss > MAX_FEW_SHOT_LOSS}
 
 
 def depth_rows(

@@ -12,6 +12,7 @@ from m3pl.evaluation.decision import Decision
 from m3pl.fitting import scoring
 from m3pl.fitting.choice import Choice, ScoreInterval
 from m3pl.fitting.comparison import Comparison, HeldOutLogits, TrainingSet
+from m3pl.fitting.depths import FEW_SHOTS, weak_depths
 from m3pl.fitting.learners import Learner
 from m3pl.fitting.report import Report
 from m3pl.support.logs import listing
@@ -47,6 +48,8 @@ class Selection:
         self.was_interrupted = self._comparison.was_interrupted
         if fallback and not any(result.learner.kind.method.learns for result in self.results):
             self.results = []  # zero-shot is no winner where nothing ran against it
+        shortcuts = [result.learner for result in self.results[1:] if result.learner.stops_after]
+        self._weak_depths = weak_depths(shortcuts, self._comparison.images, generator)
         while True:
             self.choice = self._choose(self._comparison, self.results)
             self.winner = self.results[self.choice.winner].learner if self.choice else learners[fallback]
@@ -118,7 +121,8 @@ class Selection:
         of_depth = {result.learner.depth: result.learner for result in results}
         refused = {depth: self._refused(learner, scored) for depth, learner in of_depth.items()}
         by_method = [refused[result.learner.depth] for result in results]
-        return Choice(logits, scored.labels, scored.groups, by_method, untrained, shortcuts)
+        excluded = [place for place, result in enumerate(results) if result.learner.stops_after in self._weak_depths]
+        return Choice(logits, scored.labels, scored.groups, by_method, untrained, shortcuts, excluded)
 
     def _rank(self) -> list[dict[str, object]]:
         if (choice := self.choice) is None:
@@ -159,6 +163,11 @@ class Selection:
             notes.append(f"Not compared, {cause}: {listing(missed, 10)}.")
         if self._sampled < len(self._images.labels):
             notes.append(f"The methods were compared on {self._sampled:,} of the images.")
+        if self._weak_depths:
+            notes.append(
+                f"These numbers of blocks were ruled out: {listing(sorted(self._weak_depths))}. With "
+                f"{FEW_SHOTS} photos a class they are far behind the whole tower, so they may fail on new scenes."
+            )
         labels = self._comparison.images.labels[self._comparison.can_be_held_out]
         counts = labels.sum(0) if labels.ndim == 2 else labels.bincount(minlength=len(self._names))
         if unmeasured := [name for name, count in zip(self._names, counts.tolist(), strict=True) if not count]:

@@ -1,6 +1,7 @@
 """Ridge regression on the tower's output and its pooled middle blocks, which learns how far to trust each.
 
-Each of those G vectors gives one linear kernel. Their weights maximise a Gaussian process's evidence.
+Each of those G vectors gives one linear kernel. Their weights maximise a Gaussian process's evidence, or with one
+image a class follow from zero-shot's accuracy.
 """
 
 from __future__ import annotations
@@ -15,13 +16,14 @@ from torch.nn import functional as F
 from m3pl.config.settings import Role, setting
 from m3pl.features import Features
 from m3pl.heads.base import Head, Shots, Validation
-from m3pl.heads.folds import rows_by_value
+from m3pl.heads.folds import rows_by_value, thinned
 from m3pl.heads.ridge import TINY, affine, ridge_weights
 
-# These three were chosen on validation images.
+# These four were chosen on validation images.
 PENALTY = 0.1  # in units of the features' variance. It is also the Gaussian process's noise
 EVIDENCE_STEPS = 15
 UNIFORM_SHARE = 0.3  # of the kernels' weights, since few images would otherwise put all on one kernel
+NAMES_SHARE = 0.8  # of those weights, which the output gets beforehand if zero-shot is always right
 
 MAX_EVIDENCE_IMAGES = 384  # each step takes the cube of this
 MIN_EVIDENCE_SHOTS = 4
@@ -91,6 +93,10 @@ def layer_weights(vectors: Sequence[Tensor], labels: Tensor, text: Tensor, penal
     centred = [vector[rows] - vector[rows].mean(0) for vector in vectors]
     kernels = torch.stack([vector @ vector.T for vector in centred]) * precisions[:, None, None]
     trust = kernel_weights(kernels, _residuals(centred[0], labels[rows], text))
+    if labels.ndim == 1:
+        # The evidence compares images of one class. Without such pairs it prefers whichever kernel is most like noise.
+        share_with_a_pair = min(1.0, len(labels) / len(labels.unique()) - 1)
+        trust = _prior_weights(vectors, labels, text).lerp(trust, share_with_a_pair)
 
     scales = (trust * precisions).sqrt().repeat_interleave(torch.tensor([vector.shape[1] for vector in vectors]))
     padded_text = F.pad(text, (0, len(scales) - text.shape[1]))
@@ -115,6 +121,18 @@ def kernel_weights(kernels: Tensor, targets: Tensor) -> Tensor:
         complexity = (flat @ inverse.flatten()).clamp(min=TINY)
         weights = F.normalize(weights * fit / complexity + TINY, p=1, dim=0)
     return weights.lerp(uniform, UNIFORM_SHARE)
+
+
+def _prior_weights(vectors: Sequence[Tensor], labels: Tensor, text: Tensor) -> Tensor:
+    """Return weights (G,) that sum to 1. The output gains where zero-shot is right, since the photos then suit it."""
+    uniform = torch.full((len(vectors),), 1 / len(vectors))
+    if not text.shape[1] or len(text) == 1:
+        return uniform
+    rows = thinned(torch.arange(len(labels)))
+    accuracy = float(((vectors[0][rows] @ text.T).argmax(1) == labels[rows]).float().mean())
+    chance = 1 / len(text)
+    beyond_chance = max(0.0, (accuracy - chance) / (1 - chance))
+    return uniform.lerp(torch.eye(len(vectors))[0], NAMES_SHARE * beyond_chance**2)
 
 
 def _residuals(centred_output: Tensor, labels: Tensor, text: Tensor) -> Tensor:
