@@ -87,7 +87,10 @@ class SetBenchmark:
         examples = self.photos.examples
         fitter = kind(self.clip, settings, self.arguments.cache)
         fitter.add([examples[row] for row in train])
-        return FittedClassifier.of(fitter)
+        classifier = FittedClassifier.of(fitter)
+        if classifier.report.was_interrupted:  # fit keeps the best method so far, which is no result to record
+            raise KeyboardInterrupt
+        return classifier
 
     def _scores(self, classifier: FittedClassifier, test: Rows) -> dict[str, float]:
         """The accuracy is a mean over the classes, in which a refusal is wrong."""

@@ -16,6 +16,7 @@ from PIL import Image
 from sklearn.metrics import average_precision_score, balanced_accuracy_score
 
 import m3pl
+from benchmarks import fit as fit_benchmark
 from clip_patch.text import TextTransformer
 from clip_patch.vision import VisionTransformer
 from m3pl.fitting import choice as choosing
@@ -214,6 +215,24 @@ def test_ctrl_c_keeps_the_best_so_far(stopped, monkeypatch):
     assert kept.report.was_interrupted and "GDA" not in compared(kept) and "after Ctrl-C" in str(kept.report)
     assert kept.report.method == "LayerProbe"
     assert_learnt(kept)
+
+
+def test_the_benchmark_records_no_fit_that_was_interrupted(monkeypatch):
+    in_folders("clothes", *photos(4))
+    in_folders("icons", off_topic(2), ["icon"] * 2)
+    Path("sets.yaml").write_text("Clothes: {folder: clothes}\nIcons: {folder: icons}\n")
+    words = "sets.yaml --root . --backbone pocket --only Clothes --shots 2 --budget 0 -o runs.csv --seeds".split()
+    fit_benchmark.main([*words, "1"])
+    finished = Path("runs.csv").read_text()
+    assert len(finished.splitlines()) == 2
+
+    def pressing(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("m3pl.fitting.comparison.Comparison._repeat", pressing)
+    with pytest.raises(KeyboardInterrupt):
+        fit_benchmark.main([*words, "2"])
+    assert Path("runs.csv").read_text() == finished
 
 
 def test_one_image_a_class_gives_a_model_and_no_figure(caplog):
