@@ -65,7 +65,7 @@ BASELINES = (
     *(Comparison(trainer, 4, 100) for trainer in ("MMRL", "KgCoOp", "CLIPLoRA")),
     Comparison("TCP", 32, 100),  # these three at their published batch sizes
     Comparison("CoPrompt", 4, 100),
-    Comparison("PromptKD", 8, 100),
+    *(Comparison("PromptKD", 8, count) for count in (100, 500)),  # only its teacher's text can be saved
 )
 ON_A_GPU = (
     *(SUN397._replace(options=options) for options in ((), (NO_GRAPH,), (COMPILE,), (ONE_PAIR,))),

@@ -98,6 +98,8 @@ class Workload:
                 objective.teacher_text(self.classes)
         if self.method.text_prompts() is None and self.method.vision_prompts() is not None:
             self.method.text_features(self.classes)
+        if self.method.uses_teacher:
+            self.method.teacher.text_features(self.classes)
         if self.method.trains_with_descriptions:
             self.method.description_features(self.classes)
         self.method.frozen_text_features(self.classes.template, self.classes.names)
