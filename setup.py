@@ -17,6 +17,6 @@ setup(
         "m3pl.verification": ["references/*"],
         "m3pl.datasets": ["pocket_data/*"],
         "m3pl.configs": ["**/*.yaml"],
-        "m3pl.results": ["vit-b-16/eurosat/m3pl-float32/seed1/**/*"],  # for `m3pl verify --only trained`
+        "m3pl.results": ["vit-b-16/eurosat/m3pl/seed1/**/*"],  # for `m3pl verify --only trained`
     },
 )

@@ -20,7 +20,7 @@ from m3pl.training import periodic
 from tests.helpers import assert_identical, at_step, interrupt, learnt, results
 from tools.results import running
 from tools.results.experiments import ALL, EXPERIMENTS, NEW, RESULTS, Experiment
-from tools.results.tables import MARKED_TABLE, PAGES, TABLES, base_to_new, pairs, with_current_tables
+from tools.results.tables import MARKED_TABLE, PAGES, TABLES, base_to_new, pairs, precision, with_current_tables
 
 LOCAL_PATH = re.compile(rb"""(?:^|[\s"',:])(?:/(?:home|root|work|tmp|Users|mnt|private)/|[A-Z]:\\\\?\w)""")
 FINISHED = [(experiment, run) for experiment in EXPERIMENTS for run in base_to_new.finished_runs(experiment)]
@@ -106,6 +106,21 @@ def test_fewer_pairs_are_scored_over_every_subset():
     Path("predictions.csv").write_text("truth_label\n0\n")
     test = pairs.PairLogits(Path())
     assert [test.mean_over_subsets(size) for size in (1, 2, 3)] == pytest.approx([100 / 3, 200 / 3, 100])
+
+
+def test_an_epochs_loss_counts_a_repeated_step_once_and_needs_every_step():
+    steps = [(1, 1, 4), (1, 2, 9), (1, 2, 2), (2, 1, 1)]
+    lines = (f"epoch [{epoch}/2] batch [{step}/2] time 1 (1) loss {loss} (7) ce 0" for epoch, step, loss in steps)
+    Path("log.txt").write_text("\n".join(lines))
+    assert precision.epoch_losses(Path("log.txt")) == [3]
+
+
+def test_the_bfloat16_run_is_left_alone_on_a_cpu_without_it(monkeypatch, capsys):
+    (experiment,) = (experiment for experiment in EXPERIMENTS if experiment.needs_cpu_bfloat16)
+    monkeypatch.setattr(running, "cpu_has_bfloat16", lambda: False)
+    monkeypatch.setattr(running, "_call", pytest.fail)
+    running.run_seed(experiment, 1, Path("results"), Path("work"))
+    assert "no bfloat16" in capsys.readouterr().out
 
 
 def call_in_this_process(command):

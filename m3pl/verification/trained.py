@@ -17,7 +17,7 @@ from m3pl.runs.files import LOGITS_FILE, PREDICTIONS_FILE
 from m3pl.support.installation import HOME
 from m3pl.verification.checks import FAIL, PASS, SKIP, Outcome
 
-SHIPPED_RUN = HOME / "results/vit-b-16/eurosat/m3pl-float32/seed1"
+SHIPPED_RUN = HOME / "results/vit-b-16/eurosat/m3pl/seed1"
 DATASET = "eurosat"
 IMAGES_PER_CLASS = 4
 TOLERANCE = 0.1  # of a logit, with both sides in float32

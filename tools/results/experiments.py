@@ -24,6 +24,7 @@ class Experiment:
     dataset: str = "eurosat"
     base_test_shots: int = 100
     new_test_shots: int = 200
+    needs_cpu_bfloat16: bool = False  # any other CPU would compute in float32
 
     def folder(self, seed: int) -> Path:
         """Return the run's folder, relative to results/."""
@@ -57,12 +58,12 @@ EXPERIMENTS = (
     Experiment("m3pl-lite", "M³PL-Lite", *_scripts("m3pl_lite")),
     Experiment("m3pl", "M³PL", *_scripts("m3pl"), published_as="M3PL"),
     Experiment(
-        "m3pl-float32",
-        "M³PL in float32",
+        "m3pl-bfloat16",
+        "M³PL in bfloat16",
         *_scripts("m3pl"),
-        settings=("TRAINER.M3PL.PREC", "fp32"),
+        settings=("DEVICE", "cpu"),
         seeds=(1,),
-        published_as="M3PL",
+        needs_cpu_bfloat16=True,
     ),
     Experiment("maple", "MaPLe", *_scripts("maple", "_maple"), published_as="MaPLe"),
     Experiment("promptsrc", "PromptSRC", *_scripts("promptsrc"), published_as="PromptSRC"),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from clip_patch.errors import InputError
 from m3pl.runs.files import RESULTS_FILE
+from m3pl.support.devices import cpu_has_bfloat16
 from tools.results.experiments import Experiment
 from tools.results.storing import store_run
 
@@ -22,6 +23,9 @@ def run_seed(experiment: Experiment, seed: int, results: Path, work: Path, optio
     stored = results / experiment.folder(seed)
     run = work / experiment.folder(seed)
     if is_finished(experiment, stored):
+        return
+    if experiment.needs_cpu_bfloat16 and not cpu_has_bfloat16():
+        print(f"Skipped {experiment.title}, because this CPU has no bfloat16", flush=True)
         return
     if stored.exists() and not run.exists():
         shutil.copytree(stored, run)

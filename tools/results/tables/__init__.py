@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tools.results.experiments import REPOSITORY, SMALL_BACKBONE
-from tools.results.tables import base_to_new, fit, labelling, lite, pairs
+from tools.results.tables import base_to_new, fit, labelling, lite, pairs, precision
 
 PAGES = (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")))
 MARKED_TABLE = re.compile(r"<!-- table: (\S+) -->\n(.*?)<!-- end of table -->", re.DOTALL)
@@ -17,6 +17,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "eurosat-by-class": base_to_new.by_class,
     "eurosat-pair-counts": pairs.by_count,
     "eurosat-pairs": pairs.each_alone,
+    "eurosat-precision": precision.losses,
     "eurosat-open-world": base_to_new.open_world,
     "eurosat-small": partial(base_to_new.all_methods, SMALL_BACKBONE),
     "fit-accuracy": fit.accuracy,
