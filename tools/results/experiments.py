@@ -25,6 +25,7 @@ class Experiment:
     base_test_shots: int = 100
     new_test_shots: int = 200
     needs_cpu_bfloat16: bool = False  # any other CPU would compute in float32
+    open_world: bool = True  # whether it is also tested with all class names at once
 
     def folder(self, seed: int) -> Path:
         """Return the run's folder, relative to results/."""
@@ -36,7 +37,9 @@ class Experiment:
     @property
     def later_tests(self) -> tuple[str, ...]:
         """Return the classes that it is tested on after training, which ends with a test on the base classes."""
-        return (NEW, ALL) if self.test_script else ()
+        if not self.test_script:
+            return ()
+        return (NEW, ALL) if self.open_world else (NEW,)
 
     def test_command(self, seed: int, folder: Path, classes: str) -> list[str]:
         flags = ["--model-dir", str(folder), "--output-dir", str(folder / classes)]
@@ -64,6 +67,7 @@ EXPERIMENTS = (
         settings=("DEVICE", "cpu"),
         seeds=(1,),
         needs_cpu_bfloat16=True,
+        open_world=False,
     ),
     Experiment("maple", "MaPLe", *_scripts("maple", "_maple"), published_as="MaPLe"),
     Experiment("promptsrc", "PromptSRC", *_scripts("promptsrc"), published_as="PromptSRC"),
@@ -80,6 +84,7 @@ EXPERIMENTS = (
         *_scripts("m3pl"),
         settings=("TRAINER.M3PL.PAIRS_PER_IMAGE", "1"),
         seeds=(1, 2),
+        open_world=False,
     ),
     Experiment("mmrl", "MMRL", *_scripts("mmrl"), seeds=(1, 2)),
     Experiment("zero-shot", "Zero-shot", *_scripts("zsclip"), seeds=(1,), backbone=SMALL_BACKBONE),
