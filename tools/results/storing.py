@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from m3pl.config.defaults import Flat, flatten
+from m3pl.config.defaults import PATHS, Flat, flatten
 from m3pl.config.parsing import load_yaml
 from m3pl.runs import files, store
 from m3pl.runs.checkpoint import BUFFER, Checkpoint, read_safetensors, write_safetensors
@@ -51,20 +52,23 @@ def _copy_records(run: Path, copy: Path) -> None:
     for name in COPIED_FILES:
         if (run / name).exists():
             shutil.copyfile(run / name, copy / name)
-    config = _without_local_keys(flatten(load_yaml(run / files.CONFIG_FILE)))
+    config = _without_local_paths(flatten(load_yaml(run / files.CONFIG_FILE)))
     (copy / files.CONFIG_FILE).write_text(as_yaml(config), encoding="utf-8")
     progress = PROGRESS_LINE.findall((run / files.LOG_FILE).read_text(encoding="utf-8"))
     (copy / files.LOG_FILE).write_text("".join(progress), encoding="utf-8")
     if (run / files.RESULTS_FILE).exists():
         results = read_json(run / files.RESULTS_FILE, "results file")
-        write_json(copy / files.RESULTS_FILE, results | {"checkpoint": None})
+        settings = _without_local_paths(results["settings"])
+        write_json(copy / files.RESULTS_FILE, results | {"checkpoint": None, "settings": settings})
 
 
 def _portable(checkpoint: Checkpoint) -> Checkpoint:
     """A finished run needs its buffers to predict, but no longer its optimiser's state."""
     kept = {key: tensor for key, tensor in checkpoint.resume.items() if checkpoint.unfinished or key.startswith(BUFFER)}
-    return replace(checkpoint, config=_without_local_keys(checkpoint.config), resume=kept)
+    return replace(checkpoint, config=_without_local_paths(checkpoint.config), resume=kept)
 
 
-def _without_local_keys(config: Flat) -> Flat:
-    return {key: value for key, value in config.items() if key not in LOCAL_KEYS}
+def _without_local_paths(config: Flat) -> Flat:
+    """Any other input is named from the working folder, as the experiment's settings name it."""
+    kept = {key: value for key, value in config.items() if key not in LOCAL_KEYS}
+    return kept | {key: os.path.relpath(kept[key]) for key in PATHS if kept.get(key)}

@@ -15,7 +15,7 @@ DATALOADER:
     SAMPLER: RandomSampler
 DATASET:
   CLASSNAMES: ''
-  DESCRIPTIONS: /work/runs/code/CoPrompt/gpt_file/eurosat_prompt.json
+  DESCRIPTIONS: CoPrompt/gpt_file/eurosat_prompt.json
   HOLD_OUT_VAL: false
   IMAGE_FOLDER: ''
   LABEL_COLUMN: ''
