@@ -17,7 +17,8 @@ from torch.nn import functional as F
 
 from benchmarks.bench import Bench
 from benchmarks.measure import Work, seconds
-from benchmarks.tradeoff_report import EACH_PAIR, EXACT, Variant
+from benchmarks.tradeoff_figures import EACH_PAIR, Variant
+from benchmarks.tradeoff_report import EXACT
 from clip_patch.edits import of_pairs
 from m3pl.api.train import train
 from m3pl.experiments.runs import Run

@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.tradeoff_costs import costs
-from benchmarks.tradeoff_report import EACH_PAIR, EXACT, Variant, report
+from benchmarks.tradeoff_figures import EACH_PAIR, Variant, gather_figures
+from benchmarks.tradeoff_report import EXACT, plot, table
 from clip_patch.errors import InputError
 from m3pl.api.request import RunRequest
 from m3pl.cli.arguments import add_root, counts, listed
@@ -19,6 +20,7 @@ from m3pl.data.sampling import subsample_classes
 from m3pl.experiments import sweep
 from m3pl.experiments.runs import Run
 from m3pl.experiments.study import Study
+from m3pl.support.storage import write_json
 
 Chains = list[list[Run]]
 EARLY_EXIT = 2.5
@@ -83,7 +85,7 @@ def variants(study: Study) -> list[Variant]:
         Variant("Early exit", evaluated(exact, output / "early_exit", {"TEST.EARLY_EXIT": EARLY_EXIT})),
         Variant("Distilled", distilled(exact, output / "distilled", adapted=False)),
         Variant("Distilled (adapted)", distilled(exact, output / "distilled_adapted", adapted=True)),
-        Variant("Weighed pairs (adapted)", evaluated(exact, output / "weighed", {"TEST.WEIGH_PAIRS": True})),
+        Variant("Weighted pairs (adapted)", evaluated(exact, output / "weighed", {"TEST.WEIGH_PAIRS": True})),
         Variant("M3PLSRC", trained(study, "constrained", "M3PLSRC")),
     ]
 
@@ -111,7 +113,10 @@ def main(words: Sequence[str] | None = None) -> None:
     asked = RunRequest(settings={"DATASET.ROOT": arguments.root})
     found = variants(Study(BASE2NEW, arguments.suite, [], seeds, output, listed(arguments.datasets), asked=asked))
     carry_out(found, listed(arguments.devices))
-    print(report(found, seeds, costs(found, seeds[0]), output / "tradeoffs.png"))
+    figures = gather_figures(found, seeds, costs(found, seeds[0]))
+    write_json(output / "tradeoffs.json", {"suite": arguments.suite, "seeds": seeds, "variants": figures})
+    plot(figures, output / "tradeoffs.png")
+    print(f"{table(figures)}\n\nEach seed's figures are in {output / 'tradeoffs.json'}, beside their plot.")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import m3pl
-from benchmarks import tradeoffs
+from benchmarks import tradeoff_report, tradeoffs
 from m3pl.config.protocols import BASE2NEW
 from m3pl.data.dataset import dataset_by_config
 from m3pl.experiments.study import Study
@@ -114,3 +114,16 @@ def test_the_study_pairs_each_student_and_evaluation_with_its_own_seeds_model(su
         assert student[0].asked.overrides == {"DISTILL.TEACHER": str(teacher[0].folder)}
         assert [run.location.dataset for run in student] == [run.location.dataset for run in teacher]
         assert {run.model for run in evaluation} == {teacher[0].folder}
+
+
+def test_the_studys_table_pairs_each_seed_with_the_exact_methods():
+    exact = {"calibration_error": 10, "unchanged": None, "training_time": 1, "test_time": 1}
+    cheap = {"calibration_error": 12, "unchanged": 80, "training_time": None, "test_time": 0.25}
+    variants = {
+        tradeoff_report.EXACT: exact | {"accuracies": {"Base": [80, 90], "HM": [50, 70]}},
+        "Cheap": cheap | {"accuracies": {"Base": [70, 80], "HM": [49, 67]}},
+    }
+    cells = [cell.strip() for cell in tradeoff_report.table(variants).splitlines()[-1].split("|")[1:-1]]
+    assert cells == ["Cheap", "75.0", "", "58.0 (−2.0 ± 1.0)", "", "", "12.0", "80.00", "", "0.25"]
+    tradeoff_report.plot(variants, Path("plot.png"))
+    assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
