@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
 RESULTS = REPOSITORY / "results"
 NEW, ALL = "new", "all"  # the subfolders of a training run that hold its tests on those classes
-PAPERS_BACKBONE, SMALL_BACKBONE = "ViT-B/16", "ViT-B/32"
+PAPERS_BACKBONE, SMALL_BACKBONE, SIGLIP = "ViT-B/16", "ViT-B/32", "siglip"
+CRAFTS_SCHEDULE = ("OPTIM.MAX_EPOCH", "20", "OPTIM.LR", "0.0025")
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def _scripts(folder: str, suffix: str = "") -> tuple[str, str]:
     return f"{folder}/base2new_train{suffix}.sh", f"{folder}/base2new_test{suffix}.sh"
 
 
-EXPERIMENTS = (
+EXPERIMENTS: tuple[Experiment, ...] = (
     Experiment("zero-shot", "Zero-shot", *_scripts("zsclip"), seeds=(1,), published_as="ZeroshotCLIP"),
     Experiment("linear-probe", "Linear probe", "linear-probe/base2new_train.sh"),
     Experiment("m3pl-lite", "M³PL-Lite", *_scripts("m3pl_lite")),
@@ -73,10 +74,7 @@ EXPERIMENTS = (
     Experiment("promptsrc", "PromptSRC", *_scripts("promptsrc"), published_as="PromptSRC"),
     Experiment("maple-craft", "MaPLe + CRAFT", *_scripts("craft")),
     Experiment(
-        "maple-craft-schedule",
-        "MaPLe on CRAFT's schedule",
-        *_scripts("maple", "_maple"),
-        settings=("OPTIM.MAX_EPOCH", "20", "OPTIM.LR", "0.0025"),
+        "maple-craft-schedule", "MaPLe on CRAFT's schedule", *_scripts("maple", "_maple"), settings=CRAFTS_SCHEDULE
     ),
     Experiment(
         "m3pl-sampled-pair",
@@ -97,4 +95,11 @@ EXPERIMENTS = (
         settings=("DATASET.DESCRIPTIONS", "CoPrompt/gpt_file/eurosat_prompt.json"),  # in a clone of its authors' code
         backbone=SMALL_BACKBONE,
     ),
+)
+# These separate CRAFT's terms from its longer schedule on a second model.
+EXPERIMENTS += tuple(
+    replace(experiment, backbone=SIGLIP, published_as="", open_world=False)
+    for experiment in EXPERIMENTS
+    if experiment.backbone == PAPERS_BACKBONE
+    and experiment.method in ("zero-shot", "maple", "maple-craft", "maple-craft-schedule")
 )

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from tools.results.experiments import REPOSITORY, SMALL_BACKBONE
+from tools.results.experiments import REPOSITORY, SIGLIP, SMALL_BACKBONE
 from tools.results.tables import base_to_new, fit, labelling, lite, pairs, precision
 
 PAGES = (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")))
@@ -20,6 +20,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "eurosat-precision": precision.losses,
     "eurosat-open-world": base_to_new.open_world,
     "eurosat-small": partial(base_to_new.all_methods, SMALL_BACKBONE),
+    "eurosat-siglip": partial(base_to_new.all_methods, SIGLIP),
     "fit-accuracy": fit.accuracy,
     "fit-fast": fit.fast,
     "predict-speed": fit.predict_speed,
