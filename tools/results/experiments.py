@@ -9,6 +9,7 @@ REPOSITORY = Path(__file__).parents[2]
 RESULTS = REPOSITORY / "results"
 NEW, ALL = "new", "all"  # the subfolders of a training run that hold its tests on those classes
 PAPERS_BACKBONE, SMALL_BACKBONE, SIGLIP = "ViT-B/16", "ViT-B/32", "siglip"
+EXACT, EXACT_IN_BFLOAT16 = "m3pl", "m3pl-bfloat16"  # the folders of exact M³PL
 CRAFTS_SCHEDULE = ("OPTIM.MAX_EPOCH", "20", "OPTIM.LR", "0.0025")
 
 
@@ -60,9 +61,9 @@ EXPERIMENTS: tuple[Experiment, ...] = (
     Experiment("zero-shot", "Zero-shot", *_scripts("zsclip"), seeds=(1,), published_as="ZeroshotCLIP"),
     Experiment("linear-probe", "Linear probe", "linear-probe/base2new_train.sh"),
     Experiment("m3pl-lite", "M³PL-Lite", *_scripts("m3pl_lite")),
-    Experiment("m3pl", "M³PL", *_scripts("m3pl"), published_as="M3PL"),
+    Experiment(EXACT, "M³PL", *_scripts("m3pl"), published_as="M3PL"),
     Experiment(
-        "m3pl-bfloat16",
+        EXACT_IN_BFLOAT16,
         "M³PL in bfloat16",
         *_scripts("m3pl"),
         settings=("DEVICE", "cpu"),

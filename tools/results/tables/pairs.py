@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from m3pl.runs.files import LOGITS_FILE, PREDICTIONS_FILE
-from tools.results.experiments import EXPERIMENTS, NEW
+from tools.results.experiments import EXACT, EXACT_IN_BFLOAT16, EXPERIMENTS, NEW
 from tools.results.tables.base_to_new import finished_runs, markdown, mean_and_spread, read_rows
 
 PAIRS = range(8)
@@ -33,7 +33,7 @@ class PairLogits:
 def by_count() -> str:
     counts = (1, 2, 4, 8)
     rows = []
-    for (method, runs), (classes, half) in itertools.product(_runs().items(), HALVES.items()):
+    for (method, runs), (classes, half) in itertools.product(_runs(EXACT).items(), HALVES.items()):
         tests = [PairLogits(run / half) for run in runs]
         figures = (mean_and_spread([test.mean_over_subsets(size) for test in tests]) for size in counts)
         rows.append([f"{method}, {classes}", *figures])
@@ -42,7 +42,7 @@ def by_count() -> str:
 
 def each_alone() -> str:
     rows = []
-    for method, runs in _runs().items():
+    for method, runs in _runs(EXACT, EXACT_IN_BFLOAT16).items():
         for (classes, half), run in itertools.product(HALVES.items(), runs):
             test = PairLogits(run / half)
             figures = [*(test.accuracy([pair]) for pair in PAIRS), test.accuracy(PAIRS)]
@@ -51,7 +51,7 @@ def each_alone() -> str:
     return markdown(["Pair", *(str(pair + 1) for pair in PAIRS), "All"], rows)
 
 
-def _runs() -> dict[str, list[Path]]:
-    """Return the finished runs of exact M³PL, by their experiment's title."""
-    exact = (experiment for experiment in EXPERIMENTS if experiment.published_as == "M3PL")
-    return {experiment.title: runs for experiment in exact if (runs := finished_runs(experiment))}
+def _runs(*methods: str) -> dict[str, list[Path]]:
+    """Return the finished runs of those methods, by their experiment's title."""
+    chosen = (experiment for experiment in EXPERIMENTS if experiment.method in methods)
+    return {experiment.title: runs for experiment in chosen if (runs := finished_runs(experiment))}

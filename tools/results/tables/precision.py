@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 from statistics import fmean
 
-from tools.results.experiments import EXPERIMENTS, RESULTS
+from tools.results.experiments import EXACT, EXACT_IN_BFLOAT16, EXPERIMENTS, RESULTS
 from tools.results.tables.base_to_new import markdown
 
-METHODS = {"float32": "m3pl", "bfloat16": "m3pl-bfloat16"}
+METHODS = {"float32": EXACT, "bfloat16": EXACT_IN_BFLOAT16}
 EPOCHS_PER_COLUMN = 3
 PROGRESS = re.compile(r"^epoch \[(\d+)/\d+\] batch \[(\d+)/(\d+)\] .*? loss (\S+)", re.MULTILINE)
 
