@@ -10,7 +10,6 @@ RESULTS = REPOSITORY / "results"
 NEW, ALL = "new", "all"  # the subfolders of a training run that hold its tests on those classes
 PAPERS_BACKBONE, SMALL_BACKBONE, SIGLIP = "ViT-B/16", "ViT-B/32", "siglip"
 EXACT, EXACT_IN_BFLOAT16 = "m3pl", "m3pl-bfloat16"  # the folders of exact M³PL
-CRAFTS_SCHEDULE = ("OPTIM.MAX_EPOCH", "20", "OPTIM.LR", "0.0025")
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,10 @@ EXPERIMENTS: tuple[Experiment, ...] = (
     Experiment("promptsrc", "PromptSRC", *_scripts("promptsrc"), published_as="PromptSRC"),
     Experiment("maple-craft", "MaPLe + CRAFT", *_scripts("craft")),
     Experiment(
-        "maple-craft-schedule", "MaPLe on CRAFT's schedule", *_scripts("maple", "_maple"), settings=CRAFTS_SCHEDULE
+        "maple-craft-schedule",
+        "MaPLe on CRAFT's schedule",
+        *_scripts("maple", "_maple"),
+        settings=("OPTIM.MAX_EPOCH", "20", "OPTIM.LR", "0.0025"),
     ),
     Experiment(
         "m3pl-sampled-pair",
