@@ -20,7 +20,16 @@ from m3pl.training import periodic
 from tests.helpers import assert_identical, at_step, interrupt, learnt, results
 from tools.results import running
 from tools.results.experiments import ALL, EXPERIMENTS, NEW, RESULTS, Experiment
-from tools.results.tables import MARKED_TABLE, PAGES, TABLES, base_to_new, pairs, precision, with_current_tables
+from tools.results.tables import (
+    MARKED_TABLE,
+    PAGES,
+    TABLES,
+    base_to_new,
+    class_bias,
+    pairs,
+    precision,
+    with_current_tables,
+)
 
 LOCAL_PATH = re.compile(rb"""(?:^|[\s"',:])(?:/(?:home|root|work|tmp|Users|mnt|private)/|[A-Z]:\\\\?\w)""")
 FINISHED = [(experiment, run) for experiment in EXPERIMENTS for run in base_to_new.finished_runs(experiment)]
@@ -106,6 +115,15 @@ def test_fewer_pairs_are_scored_over_every_subset():
     Path("predictions.csv").write_text("truth_label\n0\n")
     test = pairs.PairLogits(Path())
     assert [test.mean_over_subsets(size) for size in (1, 2, 3)] == pytest.approx([100 / 3, 200 / 3, 100])
+
+
+def test_centring_removes_a_constant_bias_and_no_other_mistake():
+    margins = torch.tensor([2.0, 1, -1, -2])  # for class 0, so the third image is a true mistake
+    biased = torch.stack([margins, torch.full((4,), 5.0)], dim=1)
+    save_file({"logits": biased[:, None]}, "logits.safetensors")
+    Path("predictions.csv").write_text("truth_label\n0\n0\n0\n1\n")
+    test = pairs.PairLogits(Path())
+    assert (test.accuracy([0]), class_bias.centred_accuracy(test)) == (25, 75)
 
 
 def test_an_epochs_loss_counts_a_repeated_step_once_and_needs_every_step():

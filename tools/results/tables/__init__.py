@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tools.results.experiments import REPOSITORY, SIGLIP, SMALL_BACKBONE
-from tools.results.tables import base_to_new, fit, labelling, lite, pairs, precision
+from tools.results.tables import base_to_new, class_bias, fit, labelling, lite, pairs, precision
 
 PAGES = (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")))
 MARKED_TABLE = re.compile(r"<!-- table: (\S+) -->\n(.*?)<!-- end of table -->", re.DOTALL)
@@ -19,6 +19,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "eurosat-pairs": pairs.each_alone,
     "eurosat-precision": precision.losses,
     "eurosat-open-world": base_to_new.open_world,
+    "eurosat-class-bias": class_bias.by_seed,
     "eurosat-small": partial(base_to_new.all_methods, SMALL_BACKBONE),
     "eurosat-siglip": partial(base_to_new.all_methods, SIGLIP),
     "fit-accuracy": fit.accuracy,
