@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +23,7 @@ from m3pl.api.train import train
 from m3pl.experiments.runs import Run
 from m3pl.support.devices import choose_device
 from m3pl.support.logs import at_level
+from m3pl.training.trainer import Trainer
 
 TIMED_BATCHES = 5
 
@@ -44,10 +44,12 @@ def costs(variants: Sequence[Variant], seed: int) -> list[tuple[float, float]]:
     return list(zip(*(share.tolist() for share in shares), strict=True))
 
 
-def _trainer(run: Run) -> Any:
+def _trainer(run: Run) -> Trainer:
     """Built, and for an evaluation also run, in a scratch folder."""
     with tempfile.TemporaryDirectory() as scratch, at_level(logging.ERROR):
-        return train(replace(replace(run, output=Path(scratch)).request(), no_train=True)).trainer
+        trainer = train(replace(replace(run, output=Path(scratch)).request(), no_train=True)).trainer
+    assert trainer is not None
+    return trainer
 
 
 def _training_seconds(runs: Sequence[Run]) -> dict[Path, float]:
@@ -55,11 +57,13 @@ def _training_seconds(runs: Sequence[Run]) -> dict[Path, float]:
     built = {run.folder: _trainer(run) for run in runs if run.model is None}
     trainers = {folder: trainer for folder, trainer in built.items() if trainer.stepper is not None}
 
-    def stepping(trainer: Any) -> Work:
-        batch = next(trainer.loader.epoch(0))
+    def stepping(trainer: Trainer) -> Work:
+        stepper = trainer.stepper
+        assert stepper is not None
+        batch = next(trainer.loader.epoch(0, last=1))
         images = trainer.evaluator.normalise(batch["img"])
         trainer.loader.close()
-        return lambda: trainer.stepper.step(images, batch["label"], 0, 1, images if trainer.data.unlabelled else None)
+        return lambda: stepper.step(images, batch["label"], 0, 1, images if trainer.data.unlabelled else None)
 
     times = seconds(list(map(stepping, trainers.values())), Bench(choose_device(None)), least_rounds=3)
     steps = (trainer.epochs * len(trainer.loader) for trainer in trainers.values())

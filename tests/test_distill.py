@@ -10,7 +10,9 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import m3pl
-from benchmarks import tradeoff_report, tradeoffs
+from benchmarks import tradeoff_costs, tradeoff_report, tradeoffs
+from benchmarks.tradeoff_figures import EACH_PAIR, Variant, gather_figures
+from m3pl.api.request import RunRequest
 from m3pl.config.protocols import BASE2NEW
 from m3pl.data.dataset import dataset_by_config
 from m3pl.experiments.study import Study
@@ -114,6 +116,29 @@ def test_the_study_pairs_each_student_and_evaluation_with_its_own_seeds_model(su
         assert student[0].asked.overrides == {"DISTILL.TEACHER": str(teacher[0].folder)}
         assert [run.location.dataset for run in student] == [run.location.dataset for run in teacher]
         assert {run.model for run in evaluation} == {teacher[0].folder}
+
+
+def test_the_study_counts_a_teachers_training_in_its_students_cost(monkeypatch):
+    def one_second_each(works, *_, **__):
+        for work in works:
+            work()
+        return [1.0] * len(works)
+
+    monkeypatch.setattr(tradeoff_costs, "seconds", one_second_each)
+    asked = RunRequest(settings={"DATASET.ROOT": ""}).overridden(
+        {"OPTIM.MAX_EPOCH": 1, "DATALOADER.TRAIN_X.BATCH_SIZE": 80, "DATASET.TEST_SHOTS": 1}
+    )
+    study = Study(BASE2NEW, "pocket", [], [1], Path("out").absolute(), ["pocket_fashion"], asked=asked)
+    exact = tradeoffs.trained(study, "exact", "M3PL")
+    variants = [
+        Variant(tradeoff_report.EXACT, exact),
+        Variant("One pair", exact, EACH_PAIR),
+        Variant("Student", tradeoffs.distilled(exact, study.output / "students", adapted=False)),
+    ]
+    tradeoffs.carry_out(variants, [])
+    figures = gather_figures(variants, [1], tradeoff_costs.costs(variants, 1))
+    assert [each["training_time"] for each in figures.values()] == [1, 1, 2]  # each run is one step
+    assert figures[tradeoff_report.EXACT]["accuracies"]["New"] == [results(exact[0][1].folder)["accuracy"]]
 
 
 def test_the_studys_table_pairs_each_seed_with_the_exact_methods():
