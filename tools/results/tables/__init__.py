@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tools.results.experiments import REPOSITORY, SIGLIP, SMALL_BACKBONE
-from tools.results.tables import base_to_new, class_bias, fit, labelling, lite, pairs, precision
+from tools.results.tables import base_to_new, class_bias, fit, labelling, lite, pairs, precision, variants
 
 PAGES = (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")))
 MARKED_TABLE = re.compile(r"<!-- table: (\S+) -->\n(.*?)<!-- end of table -->", re.DOTALL)
@@ -22,6 +22,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "eurosat-class-bias": class_bias.by_seed,
     "eurosat-small": partial(base_to_new.all_methods, SMALL_BACKBONE),
     "eurosat-siglip": partial(base_to_new.all_methods, SIGLIP),
+    "variants": variants.accuracy_and_cost,
     "fit-accuracy": fit.accuracy,
     "fit-fast": fit.fast,
     "predict-speed": fit.predict_speed,
