@@ -37,4 +37,4 @@ def by_seed() -> str:
 def centred_accuracy(test: PairLogits) -> float:
     """Return the accuracy after each class's mean logit over the test images is subtracted."""
     logits = test.logits.mean(1)  # (N, C)
-    return 100 * float(((logits - logits.mean(0)).argmax(1) == test.labels).double().mean())
+    return test.accuracy_of(logits - logits.mean(0))

@@ -24,7 +24,11 @@ class PairLogits:
         self.labels = torch.tensor([int(row["truth_label"]) for row in read_rows(test / PREDICTIONS_FILE)])
 
     def accuracy(self, pairs: Sequence[int]) -> float:
-        return 100 * float((self.logits[:, list(pairs)].mean(1).argmax(1) == self.labels).double().mean())
+        return self.accuracy_of(self.logits[:, list(pairs)].mean(1))
+
+    def accuracy_of(self, logits: torch.Tensor) -> float:
+        """Return the accuracy in percent of (N, C) logits for this test's images."""
+        return 100 * float((logits.argmax(1) == self.labels).double().mean())
 
     def mean_over_subsets(self, size: int) -> float:
         return fmean(map(self.accuracy, itertools.combinations(range(self.logits.shape[1]), size)))
