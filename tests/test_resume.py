@@ -133,8 +133,14 @@ def test_a_state_within_the_first_epoch_is_kept_from_other_settings_and_checked_
 
     one_bit_flipped = content[:-2] + bytes([content[-2] ^ 1]) + content[-1:]
     state.write_bytes(one_bit_flipped)
-    assert "model-0+1.safetensors is damaged" in refusal("train", command("CoOp", "run"))
+    message = refusal("train", command("CoOp", "run"))
+    assert "model-0+1.safetensors is damaged" in message and "delete it to resume" in message
     assert state.read_bytes() == one_bit_flipped
+
+    state.unlink()
+    cli("train", command("CoOp", "run"))
+    cli("train", command("CoOp", "whole"))
+    assert_identical(learnt("run"), learnt("whole"))
 
 
 def start(*arguments):

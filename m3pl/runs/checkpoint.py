@@ -154,7 +154,7 @@ def write_safetensors(checkpoint: Checkpoint, path: Path) -> None:
     write_atomically(path, save(tensors, metadata))
 
 
-def read_safetensors(path: Path) -> Checkpoint:
+def read_safetensors(path: Path, advice_if_damaged: str = "Use another copy or epoch.") -> Checkpoint:
     try:
         with safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
@@ -167,12 +167,10 @@ def read_safetensors(path: Path) -> Checkpoint:
             groups[group][name] = tensor
         checkpoint = Checkpoint.from_header(header, path, groups["learnt"])
     except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
-        raise InputError(
-            f"The checkpoint {path} is damaged ({first_line(error)}). Use another copy or epoch."
-        ) from None
+        raise InputError(f"The checkpoint {path} is damaged ({first_line(error)}). {advice_if_damaged}") from None
     if CHECKSUM_KEY in metadata and metadata[CHECKSUM_KEY] != _digest("", tensors):
         raise InputError(
-            f"The checkpoint {path} is damaged (its tensors do not match their checksum). Use another copy or epoch."
+            f"The checkpoint {path} is damaged (its tensors do not match their checksum). {advice_if_damaged}"
         )
     checkpoint.resume, checkpoint.module = groups["resume"], metadata.get(MODULE_KEY, "")
     checkpoint.decision |= groups["decision"]

@@ -282,7 +282,8 @@ class Trainer:
                     "To start from other prompts, set MODEL.INIT_WEIGHTS."
                 )
             return 0
-        checkpoint = self._restore(read_safetensors(path), buffers=True)
+        advice = "Restore it from a copy, or delete it to resume from an earlier checkpoint or the start."
+        checkpoint = self._restore(read_safetensors(path, advice), buffers=True)
         store.check_best_is_kept(checkpoint)
         self.history = checkpoint.history or self.history  # `fit` may have added to it
         self.seconds = checkpoint.seconds
