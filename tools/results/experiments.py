@@ -84,10 +84,9 @@ EXPERIMENTS: tuple[Experiment, ...] = (
         "M³PL with one sampled pair",
         *_scripts("m3pl"),
         settings=("TRAINER.M3PL.PAIRS_PER_IMAGE", "1"),
-        seeds=(1, 2),
         open_world=False,
     ),
-    Experiment("mmrl", "MMRL", *_scripts("mmrl"), seeds=(1, 2)),
+    Experiment("mmrl", "MMRL", *_scripts("mmrl")),
     Experiment("zero-shot", "Zero-shot", *_scripts("zsclip"), seeds=(1,), backbone=SMALL_BACKBONE),
     Experiment("maple", "MaPLe", *_scripts("maple", "_maple"), backbone=SMALL_BACKBONE),
     Experiment("tcp", "TCP", *_scripts("tcp"), backbone=SMALL_BACKBONE),
@@ -105,4 +104,16 @@ EXPERIMENTS += tuple(
     for experiment in EXPERIMENTS
     if experiment.backbone == PAPERS_BACKBONE
     and experiment.method in ("zero-shot", "maple", "maple-craft", "maple-craft-schedule")
+)
+# These separate CRAFT's two terms, on the model where together they cost most.
+EXPERIMENTS += tuple(
+    Experiment(
+        f"maple-craft-{kept}",
+        f"MaPLe + CRAFT's {kept} term",
+        *_scripts("craft"),
+        settings=(f"TRAINER.CRAFT.{dropped.upper()}_WEIGHT", "0.0"),
+        backbone=SIGLIP,
+        open_world=False,
+    )
+    for kept, dropped in (("static", "stochastic"), ("stochastic", "static"))
 )
