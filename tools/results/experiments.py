@@ -105,15 +105,12 @@ EXPERIMENTS += tuple(
     if experiment.backbone == PAPERS_BACKBONE
     and experiment.method in ("zero-shot", "maple", "maple-craft", "maple-craft-schedule")
 )
-# These separate CRAFT's two terms, on the model where together they cost most.
+# These find which part of CRAFT costs accuracy, on the model where it costs most.
 EXPERIMENTS += tuple(
-    Experiment(
-        f"maple-craft-{kept}",
-        f"MaPLe + CRAFT's {kept} term",
-        *_scripts("craft"),
-        settings=(f"TRAINER.CRAFT.{dropped.upper()}_WEIGHT", "0.0"),
-        backbone=SIGLIP,
-        open_world=False,
+    Experiment(method, title, *_scripts("craft"), settings=settings, backbone=SIGLIP, open_world=False)
+    for method, title, settings in (
+        ("maple-craft-static", "MaPLe + CRAFT's static term", ("TRAINER.CRAFT.STOCHASTIC_WEIGHT", "0.0")),
+        ("maple-craft-stochastic", "MaPLe + CRAFT's stochastic term", ("TRAINER.CRAFT.STATIC_WEIGHT", "0.0")),
+        ("maple-craft-released", "MaPLe + CRAFT's terms as released", ("TRAINER.CRAFT.FOLLOW", "code")),
     )
-    for kept, dropped in (("static", "stochastic"), ("stochastic", "static"))
 )
