@@ -1,0 +1,163 @@
+DATALOADER:
+  K_TRANSFORMS: 1
+  NUM_WORKERS: 0
+  RETURN_IMG0: false
+  TEST:
+    BATCH_SIZE: 100
+    SAMPLER: SequentialSampler
+  TRAIN_U:
+    BATCH_SIZE: 32
+    SAME_AS_X: true
+  TRAIN_X:
+    BATCH_SIZE: 4
+    N_DOMAIN: 0
+    N_INS: 16
+    SAMPLER: RandomSampler
+DATASET:
+  CLASSNAMES: ''
+  DESCRIPTIONS: ''
+  HOLD_OUT_VAL: false
+  IMAGE_FOLDER: ''
+  LABEL_COLUMN: ''
+  NAME: EuroSAT
+  NUM_SHOTS: 16
+  PATH: ''
+  PATH_COLUMN: ''
+  SHOTS_FILE: ''
+  SKIP_UNREADABLE: false
+  SOURCE_DOMAINS: []
+  SPLIT_COLUMN: ''
+  SPLIT_SEED: 0
+  SUBSAMPLE_CLASSES: base
+  TARGET_DOMAINS: []
+  TEMPLATE: ''
+  TEST_PERCENT: 0.2
+  TEST_SHOTS: 100
+  UNLABELLED: ''
+  UNLABELLED_OVERLAP: false
+  UNLABELLED_SHOTS: 16
+  VAL_PERCENT: 0.1
+DEVICE: ''
+DISTILL:
+  BACKBONE: ''
+  CLASSES: []
+  TEACHER: ''
+  TEACHER_SHA256: ''
+INPUT:
+  COLORJITTER_B: 0.4
+  COLORJITTER_C: 0.4
+  COLORJITTER_H: 0.1
+  COLORJITTER_S: 0.4
+  CROP_PADDING: 4
+  CUTOUT_LEN: 16
+  CUTOUT_N: 1
+  GB_K: 21
+  GB_P: 0.5
+  GN_MEAN: 0.0
+  GN_STD: 0.15
+  INTERPOLATION: bicubic
+  NO_TRANSFORM: false
+  PIXEL_MEAN:
+  - 0.48145466
+  - 0.4578275
+  - 0.40821073
+  PIXEL_STD:
+  - 0.26862954
+  - 0.26130258
+  - 0.27577711
+  RANDAUGMENT_M: 10
+  RANDAUGMENT_N: 2
+  RGS_P: 0.2
+  RRCROP_SCALE:
+  - 0.5
+  - 1.0
+  SIZE:
+  - 224
+  - 224
+  TRANSFORMS:
+  - random_resized_crop
+  - random_flip
+  - normalize
+MODEL:
+  BACKBONE:
+    NAME: ViT-B/16
+    PRETRAINED: true
+  HEAD:
+    NAME: ''
+  INIT_WEIGHTS: ''
+OPTIM:
+  ADAM_BETA1: 0.9
+  ADAM_BETA2: 0.999
+  BASE_LR_MULT: 0.1
+  EPS: 1.0e-08
+  GAMMA: 0.1
+  LR: 0.001
+  LR_SCHEDULER: cosine
+  MAX_EPOCH: 10
+  MOMENTUM: 0.9
+  NAME: adamw
+  NEW_LAYERS: []
+  RMSPROP_ALPHA: 0.99
+  SGD_DAMPNING: 0
+  SGD_NESTEROV: false
+  STAGED_LR: false
+  STEPSIZE:
+  - -1
+  WARMUP_CONS_LR: 1.0e-05
+  WARMUP_EPOCH: 1
+  WARMUP_MIN_LR: 1.0e-05
+  WARMUP_RECOUNT: true
+  WARMUP_TYPE: constant
+  WEIGHT_DECAY: 0.0005
+RECIPE: vit_b16
+SCHEDULER:
+  MIN_LR: 0.0
+  NAME: cosine
+  WARMUP_STEPS: 20
+SEED: 3
+TASK: B2N
+TEST:
+  ADAPT: ''
+  COMPUTE_CMAT: false
+  EARLY_EXIT: 0.0
+  EVALUATOR: Classification
+  FINAL_MODEL: last_step
+  METHOD: avg
+  NO_TEST: false
+  PER_CLASS_RESULT: false
+  SAVE_LOGITS: true
+  SPLIT: test
+  TPT:
+    LR: 0.005
+    SELECTION_P: 0.1
+    STEPS: 1
+  VIEWS: 64
+  WEIGH_PAIRS: false
+TRAIN:
+  CACHE_GB: -1.0
+  CHECKPOINT_FREQ: 0
+  COMPILE: false
+  COUNT_ITER: train_x
+  CUDA_GRAPH: true
+  LOGGERS: []
+  MICRO_BATCH: 16
+  PRINT_FREQ: 1
+TRAINER:
+  MMRL:
+    ALPHA: 0.7
+    N_REP_TOKENS: 5
+    PREC: fp16
+    REG_WEIGHT: 0.01
+    REP_DIM: 2048
+    REP_LAYERS:
+    - 6
+    - 7
+    - 8
+    - 9
+    - 10
+    - 11
+    - 12
+  NAME: MMRL
+USE_CUDA: true
+VERBOSE: true
+VERSION: 1
