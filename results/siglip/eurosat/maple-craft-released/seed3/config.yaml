@@ -1,0 +1,161 @@
+DATALOADER:
+  K_TRANSFORMS: 1
+  NUM_WORKERS: 0
+  RETURN_IMG0: false
+  TEST:
+    BATCH_SIZE: 100
+    SAMPLER: SequentialSampler
+  TRAIN_U:
+    BATCH_SIZE: 32
+    SAME_AS_X: true
+  TRAIN_X:
+    BATCH_SIZE: 4
+    N_DOMAIN: 0
+    N_INS: 16
+    SAMPLER: RandomSampler
+DATASET:
+  CLASSNAMES: ''
+  DESCRIPTIONS: ''
+  HOLD_OUT_VAL: false
+  IMAGE_FOLDER: ''
+  LABEL_COLUMN: ''
+  NAME: EuroSAT
+  NUM_SHOTS: 16
+  PATH: ''
+  PATH_COLUMN: ''
+  SHOTS_FILE: ''
+  SKIP_UNREADABLE: false
+  SOURCE_DOMAINS: []
+  SPLIT_COLUMN: ''
+  SPLIT_SEED: 0
+  SUBSAMPLE_CLASSES: base
+  TARGET_DOMAINS: []
+  TEMPLATE: ''
+  TEST_PERCENT: 0.2
+  TEST_SHOTS: 100
+  UNLABELLED: ''
+  UNLABELLED_OVERLAP: false
+  UNLABELLED_SHOTS: 16
+  VAL_PERCENT: 0.1
+DEVICE: ''
+DISTILL:
+  BACKBONE: ''
+  CLASSES: []
+  TEACHER: ''
+  TEACHER_SHA256: ''
+INPUT:
+  COLORJITTER_B: 0.4
+  COLORJITTER_C: 0.4
+  COLORJITTER_H: 0.1
+  COLORJITTER_S: 0.4
+  CROP_PADDING: 4
+  CUTOUT_LEN: 16
+  CUTOUT_N: 1
+  GB_K: 21
+  GB_P: 0.5
+  GN_MEAN: 0.0
+  GN_STD: 0.15
+  INTERPOLATION: bicubic
+  NO_TRANSFORM: false
+  PIXEL_MEAN:
+  - 0.5
+  - 0.5
+  - 0.5
+  PIXEL_STD:
+  - 0.5
+  - 0.5
+  - 0.5
+  RANDAUGMENT_M: 10
+  RANDAUGMENT_N: 2
+  RGS_P: 0.2
+  RRCROP_SCALE:
+  - 0.08
+  - 1.0
+  SIZE:
+  - 224
+  - 224
+  TRANSFORMS:
+  - random_resized_crop
+  - random_flip
+  - normalize
+MODEL:
+  BACKBONE:
+    NAME: siglip
+    PRETRAINED: true
+  HEAD:
+    NAME: ''
+  INIT_WEIGHTS: ''
+OPTIM:
+  ADAM_BETA1: 0.9
+  ADAM_BETA2: 0.999
+  BASE_LR_MULT: 0.1
+  EPS: 1.0e-08
+  GAMMA: 0.1
+  LR: 0.0025
+  LR_SCHEDULER: cosine
+  MAX_EPOCH: 20
+  MOMENTUM: 0.9
+  NAME: sgd
+  NEW_LAYERS: []
+  RMSPROP_ALPHA: 0.99
+  SGD_DAMPNING: 0
+  SGD_NESTEROV: false
+  STAGED_LR: false
+  STEPSIZE:
+  - -1
+  WARMUP_CONS_LR: 1.0e-05
+  WARMUP_EPOCH: 1
+  WARMUP_MIN_LR: 1.0e-05
+  WARMUP_RECOUNT: true
+  WARMUP_TYPE: constant
+  WEIGHT_DECAY: 0.0005
+RECIPE: maple_base2new
+SCHEDULER:
+  MIN_LR: 0.0
+  NAME: cosine
+  WARMUP_STEPS: 20
+SEED: 3
+TEST:
+  ADAPT: ''
+  COMPUTE_CMAT: false
+  EARLY_EXIT: 0.0
+  EVALUATOR: Classification
+  FINAL_MODEL: last_step
+  METHOD: avg
+  NO_TEST: false
+  PER_CLASS_RESULT: false
+  SAVE_LOGITS: true
+  SPLIT: test
+  TPT:
+    LR: 0.005
+    SELECTION_P: 0.1
+    STEPS: 1
+  VIEWS: 64
+  WEIGH_PAIRS: false
+TRAIN:
+  CACHE_GB: -1.0
+  CHECKPOINT_FREQ: 0
+  COMPILE: false
+  COUNT_ITER: train_x
+  CUDA_GRAPH: true
+  LOGGERS: []
+  MICRO_BATCH: 16
+  PRINT_FREQ: 1
+TRAINER:
+  CRAFT:
+    ANCHORS: kmeans
+    FOLLOW: code
+    MMD_WEIGHT: 1.0
+    N_CLUSTERS: 1
+    PREC: ''
+    STATIC_WEIGHT: 1.0
+    STOCHASTIC_WEIGHT: 1.0
+  MAPLE:
+    CTX_INIT: a photo of a
+    N_CTX: 2
+    PREC: fp16
+    PROMPT_DEPTH: 9
+  NAME: MaPLe+CRAFT
+USE_CUDA: true
+VERBOSE: true
+VERSION: 1
